@@ -1,0 +1,1 @@
+"""Samples, labels and the statistics taken from them."""
