@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import onnx
 import onnxruntime as ort
+from onnxruntime.capi import onnxruntime_pybind11_state as status
 
 from qsurgeon.errors import CheckFailed
 from qsurgeon.graph.ir import Array, Graph
@@ -12,6 +13,13 @@ from qsurgeon.graph.proto import to_proto
 
 Tensors = dict[str, Array]
 """Values by tensor name, in ONNX's own layout, batch axis included."""
+RUNTIME_ERRORS = (
+    status.Fail,
+    status.InvalidArgument,
+    status.InvalidGraph,
+    status.NotImplemented,
+    status.RuntimeException,
+)
 
 
 class Session:

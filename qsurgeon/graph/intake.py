@@ -1,0 +1,184 @@
+"""From whatever a user exported to the one spelling that passes and lowering know."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+import onnx.inliner
+import onnx.version_converter
+
+from qsurgeon.errors import Refused, suggestion
+from qsurgeon.graph.folding import fold
+from qsurgeon.graph.ir import OPSET, UNKNOWN, Graph, Shape
+from qsurgeon.graph.model import Model
+from qsurgeon.graph.ops import ARITHMETIC, LEARNED, POOLS, UNARY
+from qsurgeon.graph.proto import from_proto
+from qsurgeon.graph.reading import OLDEST_OPSET, Source, is_quantized, opset_of, read_model
+from qsurgeon.graph.runtime import RUNTIME_ERRORS, Session, Tensors, check_equal, noise
+from qsurgeon.graph.spelling import respell
+
+__all__ = ["Intake", "channels_first", "intake", "is_quantized", "read_model", "stable_outputs"]
+
+InputShapes = Sequence[int] | Mapping[str, Sequence[int]] | None
+DISCONTINUOUS = (
+    "TopK", "NonMaxSuppression", "ArgMax", "ArgMin", "NonZero", "Hardmax", "Greater", "GreaterOrEqual", "Less",
+    "LessOrEqual", "Equal", "Round", "Floor", "Ceil", "Sign",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Intake:
+    model: Model
+    original: Graph
+    """With fixed shapes and in float32, but spelled as it was exported."""
+    notes: list[str]
+    sha256: str
+
+
+def intake(source: Source, input_shapes: InputShapes = None, sample: Tensors | None = None) -> Intake:
+    """Normalise a model and check the result against it, on `sample` or else on noise."""
+    proto = read_model(source)
+    if is_quantized(proto):
+        raise Refused("The model is already quantized. Give the float model that it was made from.")
+    notes: list[str] = []
+    exported = from_proto(_upgrade(proto))
+    original = fold(exported, _input_shapes(exported, input_shapes, notes))
+    body = original.copy()
+    respell(body)
+    halves = any(t.data_type == onnx.TensorProto.FLOAT16 for t in proto.graph.initializer) or any(
+        node.op_type == "Cast" and node.attribute[-1].i == onnx.TensorProto.FLOAT16
+        for node in proto.graph.node
+    )
+    halves = halves or any(exported.types[name].dtype == np.float16 for name in exported.inputs)
+    if halves:
+        notes.append("The model uses float16, which was widened to float32.")
+    _check(proto, exported, body, sample or noise(body), tolerance=5e-2 if halves else 2e-3)
+    metadata = {entry.key: entry.value for entry in proto.metadata_props}
+    return Intake(
+        Model.of(body, metadata), original, notes, hashlib.sha256(proto.SerializeToString()).hexdigest()
+    )
+
+
+def channels_first(graph: Graph, name: str) -> bool:
+    """Whether an input is a 4-D NCHW image, judging by how it reaches the first layer."""
+    shape = graph.shape(name)
+    if len(shape) != 4:
+        return False
+    pending, seen = [name], set()
+    while pending:
+        for node in graph.consumers(pending.pop(0)):
+            if node.op in (*LEARNED, *POOLS, "SpaceToDepth", "DepthToSpace"):
+                return True
+            if node.op == "Transpose" and list(node.attrs.get("perm", ())) == [0, 3, 1, 2]:
+                return False
+            if (
+                node.op in (*ARITHMETIC, *UNARY, "Cast", "Slice", "Concat", "Pad", "Resize")
+                and node not in seen
+            ):
+                seen.add(node)
+                pending.append(node.output)
+    # No layer settles it, as when one channel is reshaped into place: a short last axis is the channels.
+    return not (shape[3] in (1, 3, 4) and shape[1] > 4)
+
+
+def stable_outputs(graph: Graph) -> list[str]:
+    """The last tensors that rounding can change only slightly: it may reorder what TopK and NMS give."""
+    unstable: set[str] = set()
+    frontier: list[str] = []
+    for node in graph.nodes():
+        if node.op in DISCONTINUOUS or unstable.intersection(node.reads):
+            unstable.update(node.outputs)
+            frontier += [name for name in node.reads if graph.producer(name)]
+    return [name for name in dict.fromkeys([*graph.outputs, *frontier]) if name not in unstable]
+
+
+def _upgrade(model: onnx.ModelProto) -> onnx.ModelProto:
+    if model.functions:
+        model = onnx.inliner.inline_local_functions(model)
+    opset = opset_of(model) or 0
+    if opset < OLDEST_OPSET:
+        raise Refused(f"The model has opset {opset}. Export it with opset {OLDEST_OPSET} or later.")
+    foreign = [n for n in model.graph.node if n.domain not in ("", "ai.onnx") or not onnx.defs.has(n.op_type)]
+    if foreign:
+        listed = "".join(f"\n  {n.domain}.{n.op_type} '{n.name or n.output[0]}'" for n in foreign)
+        raise Refused(f"These nodes are not standard ONNX. Export the model without them:{listed}")
+    if opset >= OPSET:
+        return model
+    model = _without_declared_shapes(model)
+    try:
+        return onnx.version_converter.convert_version(model, OPSET)
+    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+        raise Refused(f"The model cannot be upgraded from opset {opset}: {error}") from None
+
+
+def _without_declared_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy that declares only its true inputs' shapes, since the others may be stale."""
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    copy.ir_version = max(copy.ir_version, 4)  # IR 3 wants every weight listed as an input
+    graph = copy.graph
+    weights = {tensor.name for tensor in graph.initializer}
+    inputs = [value for value in graph.input if value.name not in weights]
+    del graph.input[:], graph.value_info[:]
+    graph.input.extend(inputs)
+    for value in graph.output:
+        value.type.tensor_type.ClearField("shape")
+    return copy
+
+
+def _input_shapes(graph: Graph, given: InputShapes, notes: list[str]) -> dict[str, Shape]:
+    if given is not None and not isinstance(given, Mapping):
+        fitting = [n for n in graph.inputs if len(graph.types[n].shape or given) == len(given)]
+        if len(graph.inputs) > 1 and len(fitting) != 1:
+            raise Refused(
+                f"The model has the inputs {graph.inputs}. Name the one: --input-shape NAME:1,3,H,W."
+            )
+        given = {(fitting or graph.inputs)[0]: given}
+    for name in given or {}:
+        if name not in graph.inputs:
+            raise Refused(f"The model has no input '{name}'.{suggestion(name, graph.inputs)}")
+    shapes = {}
+    for name in graph.inputs:
+        if name not in graph.types:
+            raise Refused(f"Input '{name}' is not a tensor.")
+        declared = graph.types[name].shape
+        shape = tuple(given[name]) if given and name in given else declared
+        if given and name in given and shape is not None:
+            if min(shape, default=1) < 1 or len(shape) != len(declared or shape):
+                raise Refused(f"Input '{name}' is declared as {_show(declared)}; it cannot be {list(shape)}.")
+        elif shape and shape[0] <= 0:
+            shape = (1, *shape[1:])
+            notes.append(f"The batch size of '{name}' was pinned to 1.")
+        if shape is None or min(shape, default=1) < 1:
+            raise Refused(
+                f"Input '{name}' has the open shape {_show(declared)}. Give its size, as in --input-shape 1,3,640,640."
+            )
+        shapes[name] = shape
+    return shapes
+
+
+def _show(shape: Shape | None) -> str:
+    return "?" if shape is None else f"[{', '.join('?' if n == UNKNOWN else str(n) for n in shape)}]"
+
+
+def _check(proto: onnx.ModelProto, exported: Graph, body: Graph, feed: Tensors, tolerance: float) -> None:
+    reference = _without_declared_shapes(proto)
+    known = {name for node in reference.graph.node for name in node.output}
+    names = [name for name in stable_outputs(body) if name in known]
+    if not names:
+        return
+    for value in reference.graph.input:
+        value.type.tensor_type.ClearField("shape")
+    declared = {value.name for value in reference.graph.output}
+    reference.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in declared)
+    try:
+        expected = Session(reference, optimize=False)(
+            {n: v.astype(exported.types[n].dtype) for n, v in feed.items()}
+        )
+    except RUNTIME_ERRORS as error:
+        raise Refused(f"ONNX Runtime cannot run the model: {error}") from None
+    check_equal(
+        {n: expected[n] for n in names}, Session(body, names, optimize=False)(feed), "Intake", tolerance
+    )

@@ -1,0 +1,79 @@
+"""Reading an ONNX file, and refusing the ones that cannot be used."""
+
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import external_data_helper
+
+from qsurgeon.errors import Refused
+
+Source = str | Path | onnx.ModelProto
+
+MAX_BYTES = 2**31 - 1  # neither a protobuf message nor a TFLite flatbuffer can be larger
+OLDEST_OPSET = 7
+QUANTIZED = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "ConvInteger", "MatMulInteger")
+
+
+def read_model(source: Source) -> onnx.ModelProto:
+    """The model with all its weights. A `ModelProto` is returned as it is and must not be changed."""
+    if isinstance(source, onnx.ModelProto):
+        model, label = source, "The model"
+        if external := _external(model):
+            raise Refused(
+                f"The model's weights are in '{external[0].location}', and a ModelProto has no folder. "
+                "Pass the model's path instead."
+            )
+    else:
+        model, label = _load(Path(source)), f"'{source}'"
+    if not model.graph.output or opset_of(model) is None:
+        raise Refused(f"{label} is not a whole ONNX model: it has no outputs or no opset. Export it again.")
+    return model
+
+
+def opset_of(model: onnx.ModelProto) -> int | None:
+    return next((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), None)
+
+
+def is_quantized(model: onnx.ModelProto) -> bool:
+    return any(node.op_type in QUANTIZED or node.op_type.startswith("QLinear") for node in model.graph.node)
+
+
+def _load(path: Path) -> onnx.ModelProto:
+    if not path.is_file():
+        raise Refused(f"There is no model file at '{path}'.")
+    _check_size(path, path.stat().st_size)
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except DecodeError:
+        raise Refused(
+            f"'{path}' is not an ONNX model, or it is cut short. Export or copy it again."
+        ) from None
+    except OSError as error:
+        raise Refused(f"Cannot read '{path}': {error.strerror}.") from None
+    sidecars = {path.parent / info.location for info in _external(model)}
+    for sidecar in sorted(sidecars):
+        if not sidecar.resolve().is_relative_to(path.parent.resolve()):
+            raise Refused(f"'{path}' takes weights from '{sidecar}', which is outside the model's folder.")
+        if not sidecar.is_file():
+            raise Refused(f"'{path}' keeps its weights in '{sidecar}', which is missing. Copy it there.")
+    _check_size(path, sum(sidecar.stat().st_size for sidecar in sidecars))
+    try:
+        external_data_helper.load_external_data_for_model(model, str(path.parent))
+    except (ValueError, OSError, onnx.checker.ValidationError) as error:
+        raise Refused(f"Cannot read the external weights of '{path}': {error}") from None
+    return model
+
+
+def _external(model: onnx.ModelProto) -> list[external_data_helper.ExternalDataInfo]:
+    tensors = external_data_helper._get_all_tensors(model)
+    return [
+        external_data_helper.ExternalDataInfo(t)
+        for t in tensors
+        if external_data_helper.uses_external_data(t)
+    ]
+
+
+def _check_size(path: Path, size: int) -> None:
+    if size > MAX_BYTES:
+        raise Refused(f"'{path}' holds {size / 2**30:.1f} GiB. The limit is 2 GiB, as for a TFLite file.")

@@ -1,0 +1,204 @@
+"""Activations, normalisations and arithmetic, in the operators that have int8 kernels."""
+
+import numpy as np
+
+from qsurgeon.graph.ir import Graph, Node, Operand, ints, scalar
+from qsurgeon.graph.ops import along_channels
+
+
+def hard_sigmoid(graph: Graph, z: str, output: str, alpha: float = 1 / 6, beta: float = 0.5) -> str:
+    scaled = graph.add("Mul", [z, scalar(alpha)], f"{output}/scaled")
+    shifted = graph.add("Add", [scaled, scalar(beta)], f"{output}/shifted")
+    return graph.define(output, "Clip", [shifted, scalar(0), scalar(1)])
+
+
+def _hard_sigmoid(graph: Graph, node: Node) -> None:
+    hard_sigmoid(
+        graph, node.inputs[0], node.output, node.attrs.get("alpha", 0.2), node.attrs.get("beta", 0.5)
+    )
+
+
+def _hard_swish(graph: Graph, node: Node) -> None:
+    z = node.inputs[0]
+    graph.define(node.output, "Mul", [z, hard_sigmoid(graph, z, graph.fresh(f"{node.output}/gate"))])
+
+
+def _swish(graph: Graph, node: Node) -> None:
+    z = node.inputs[0]
+    scaled = graph.add("Mul", [z, scalar(node.attrs.get("alpha", 1.0))], f"{node.output}/scaled")
+    graph.define(node.output, "Mul", [z, graph.add("Sigmoid", [scaled], f"{node.output}/gate")])
+
+
+def _mish_gate(graph: Graph, z: str, output: str) -> str:
+    """tanh(softplus(z)) is 2 / (1 + p^2) - 1 for p = sigmoid(-z), in which every term is bounded."""
+    p = graph.add("Sigmoid", [graph.add("Mul", [z, scalar(-1)], f"{output}/negated")], f"{output}/p")
+    total = graph.add("Add", [graph.add("Mul", [p, p], f"{output}/p2"), scalar(1)], f"{output}/total")
+    root = graph.add("Reciprocal", [graph.add("Sqrt", [total], f"{output}/root")], f"{output}/rsqrt")
+    half = graph.add(
+        "Add", [graph.add("Mul", [root, root], f"{output}/ratio"), scalar(-0.5)], f"{output}/half"
+    )
+    return graph.define(output, "Add", [half, half])
+
+
+def _mish(graph: Graph, node: Node) -> None:
+    z = node.inputs[0]
+    graph.define(node.output, "Mul", [z, _mish_gate(graph, z, graph.fresh(f"{node.output}/gate"))])
+
+
+def _tanh(graph: Graph, node: Node) -> None:
+    if softplus := graph.producer(node.inputs[0], "Softplus"):
+        _mish_gate(graph, softplus.inputs[0], node.output)
+
+
+def _operand(graph: Graph, node: Node | None, value: float) -> str | None:
+    """The variable of a binary node whose constant is about `value`."""
+    pair = graph.with_constant(node) if node else None
+    return pair[0] if pair and pair[1].size == 1 and np.isclose(pair[1].item(), value, rtol=1e-3) else None
+
+
+def _erf(graph: Graph, node: Node) -> None:
+    """z * (1 + erf(z / sqrt 2)) is 2 * Gelu(z), wherever the exporter put the half."""
+    inner, add = node.inputs[0], graph.sole_consumer(node.output, "Add")
+    z = _operand(graph, graph.producer(inner, "Div"), 2**0.5) or _operand(
+        graph, graph.producer(inner, "Mul"), 0.5**0.5
+    )
+    product = graph.sole_consumer(add.output, "Mul") if add and _operand(graph, add, 1) else None
+    if not (z and add and product):
+        return
+    other = product.inputs[product.inputs[0] == add.output]
+    last = graph.sole_consumer(product.output, "Mul")
+    if _operand(graph, graph.producer(other, "Mul"), 0.5) == z:
+        graph.define(product.output, "Gelu", [z])
+    elif last and (
+        (other == z and _operand(graph, last, 0.5)) or (_operand(graph, product, 0.5) and z in last.inputs)
+    ):
+        graph.define(last.output, "Gelu", [z])
+
+
+def _normalize(graph: Graph, x: str, axes: range, node: Node) -> str:
+    name, along = node.output, ints(*axes)
+    centred = graph.add("Sub", [x, graph.add("ReduceMean", [x, along], f"{name}/mean")], f"{name}/centred")
+    square = graph.add("Mul", [centred, centred], f"{name}/square")
+    variance = graph.add("ReduceMean", [square, along], f"{name}/variance")
+    padded = graph.add("Add", [variance, scalar(node.attrs.get("epsilon", 1e-5))], f"{name}/padded")
+    factor = graph.add("Reciprocal", [graph.add("Sqrt", [padded], f"{name}/deviation")], f"{name}/factor")
+    return graph.add("Mul", [centred, factor], f"{name}/unit")
+
+
+def _affine(graph: Graph, output: str, x: str, scale: Operand, shift: Operand) -> None:
+    graph.define(output, "Add", [graph.add("Mul", [x, scale], f"{output}/scaled"), shift])
+
+
+def _layer_norm(graph: Graph, node: Node) -> None:
+    if not any(graph.consumers(name) or name in graph.outputs for name in node.outputs[1:]):
+        x, scale, shift = (*node.inputs, "")[:3]
+        rank = len(graph.shape(x))
+        unit = _normalize(graph, x, range(node.attrs.get("axis", -1) % rank, rank), node)
+        _affine(graph, node.output, unit, scale, shift or scalar(0))
+
+
+def _group_norm(graph: Graph, node: Node) -> None:
+    x, scale, shift = node.inputs[0], graph.value(node, 1), graph.value(node, 2)
+    if scale is None or shift is None:
+        return
+    shape = graph.shape(x)
+    if groups := node.attrs.get("num_groups"):
+        grouped = graph.add("Reshape", [x, ints(shape[0], groups, -1)], f"{node.output}/groups")
+        unit = graph.add(
+            "Reshape", [_normalize(graph, grouped, range(2, 3), node), ints(*shape)], f"{x}/unit"
+        )
+    else:
+        unit = _normalize(graph, x, range(2, len(shape)), node)
+    scale, shift = (along_channels(np.repeat(v, shape[1] // v.size), len(shape)) for v in (scale, shift))
+    _affine(graph, node.output, unit, scale, shift)
+
+
+def _batch_norm(graph: Graph, node: Node) -> None:
+    if graph.variables(node) == [node.inputs[0]] and not node.attrs.get("training_mode"):
+        rank = len(graph.shape(node.output))
+        scale, shift, mean, variance = (along_channels(graph.constants[n], rank) for n in node.inputs[1:])
+        scale = scale / np.sqrt(variance + node.attrs.get("epsilon", 1e-5))
+        _affine(graph, node.output, node.inputs[0], scale, shift - mean * scale)
+
+
+def _sum(graph: Graph, node: Node) -> None:
+    total = node.inputs[0]
+    for term in node.inputs[1:]:
+        total = graph.add("Add", [total, term], f"{node.output}/sum")
+    graph.define(node.output, "Mul", [total, scalar(1 / len(node.inputs) if node.op == "Mean" else 1)])
+
+
+def _reduce_l2(graph: Graph, node: Node) -> None:
+    square = graph.add("Mul", [node.inputs[0]] * 2, f"{node.output}/square")
+    total = graph.add("ReduceSum", [square, *node.inputs[1:]], f"{node.output}/total", **node.attrs)
+    graph.define(node.output, "Sqrt", [total])
+
+
+def _is_float(graph: Graph, node: Node) -> bool:
+    return graph.types[node.output].dtype == np.float32
+
+
+def _sub(graph: Graph, node: Node) -> None:
+    if _is_float(graph, node) and (value := graph.value(node, 1)) is not None:
+        graph.define(node.output, "Add", [node.inputs[0], -value])
+
+
+def _div(graph: Graph, node: Node) -> None:
+    x, divisor = node.inputs
+    value = graph.value(node, 1)
+    if _is_float(graph, node) and value is not None and value.all():
+        graph.define(node.output, "Mul", [x, np.asarray(1 / value)])
+    elif graph.producer(divisor, "Sqrt"):
+        graph.define(node.output, "Mul", [x, graph.add("Reciprocal", [divisor], f"{divisor}/inverse")])
+
+
+def _pow(graph: Graph, node: Node) -> None:
+    x, exponent = node.inputs[0], graph.value(node, 1)
+    if exponent is None or len(np.unique(exponent)) != 1 or graph.shape(x) != graph.shape(node.output):
+        return
+    power = exponent.flat[0]
+    if power in (1, 2, 3, 4):
+        result = x
+        for _ in range(int(power) - 1):
+            result = graph.add("Mul", [result, x], f"{node.output}/power")
+        graph.define(node.output, "Identity", [result])
+    elif power == 0.5:
+        graph.define(node.output, "Sqrt", [x])
+    elif power == -0.5:
+        graph.define(node.output, "Reciprocal", [graph.add("Sqrt", [x], f"{node.output}/root")])
+
+
+def _clip(graph: Graph, node: Node) -> None:
+    if _is_float(graph, node) and graph.variables(node) == [node.inputs[0]]:
+        low, high = (
+            scalar(default if value is None or abs(value.item()) > 1e38 else value.item())
+            for value, default in ((graph.value(node, 1), -np.inf), (graph.value(node, 2), np.inf))
+        )
+        if (low, high) == (0, np.inf):
+            graph.define(node.output, "Relu", node.inputs[:1])
+        else:
+            graph.update(node, {1: low, 2: high})
+
+
+def _prelu(graph: Graph, node: Node) -> None:
+    slope = graph.value(node, 1)
+    if slope is not None and len(np.unique(slope)) == 1:
+        graph.define(node.output, "LeakyRelu", node.inputs[:1], alpha=float(slope.flat[0]))
+
+
+COMPOSITE = {
+    "BatchNormalization": _batch_norm,
+    "Erf": _erf,
+    "GroupNormalization": _group_norm,
+    "HardSigmoid": _hard_sigmoid,
+    "HardSwish": _hard_swish,
+    "InstanceNormalization": _group_norm,
+    "LayerNormalization": _layer_norm,
+    "Mean": _sum,
+    "Mish": _mish,
+    "ReduceL2": _reduce_l2,
+    "Sum": _sum,
+    "Swish": _swish,
+    "Tanh": _tanh,
+}
+RULES = {"Clip": _clip, "Div": _div, "Pow": _pow, "PRelu": _prelu, "Sub": _sub}

@@ -1,0 +1,159 @@
+"""Folding constant arithmetic into layers, and dropping nodes that do nothing."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from qsurgeon.graph.elements import slices
+from qsurgeon.graph.ir import Array, Graph, Node, ints
+from qsurgeon.graph.layers import Layer
+from qsurgeon.graph.ops import LEARNED, clamp_bounds, per_channel
+from qsurgeon.graph.spelling.arithmetic import hard_sigmoid
+
+
+def _bypass(graph: Graph, node: Node, source: str | None = None) -> None:
+    """Remove a node whose output equals `source`, by default its first input."""
+    source = source or node.inputs[0]
+    maker = graph.producer(source)
+    if node.output in graph.outputs and maker and graph.sole_consumer(source):
+        graph.put(replace(maker, outputs=tuple(node.output if n == source else n for n in maker.outputs)))
+    else:
+        graph.redirect(node.output, source)
+
+
+def _reshape(graph: Graph, node: Node) -> None:
+    if earlier := graph.producer(node.inputs[0], "Reshape"):
+        node = graph.update(node, {0: earlier.inputs[0]})
+        graph.prune()
+    _unchanged(graph, node)
+
+
+def _unchanged(graph: Graph, node: Node) -> None:
+    if graph.types[node.inputs[0]] == graph.types[node.output]:
+        _bypass(graph, node)
+
+
+def _transpose(graph: Graph, node: Node) -> None:
+    if earlier := graph.producer(node.inputs[0], "Transpose"):
+        perm = [earlier.attrs["perm"][axis] for axis in node.attrs["perm"]]
+        node = graph.update(node, {0: earlier.inputs[0]}, perm=perm)
+        graph.prune()
+    if node.attrs["perm"] == sorted(node.attrs["perm"]):
+        _bypass(graph, node)
+
+
+def _slice(graph: Graph, node: Node) -> None:
+    """Look through the Concats that in-place assignments leave, so that no stale value is carried along."""
+    if graph.variables(node) != [node.inputs[0]]:
+        return
+    cuts = [(axis, part) for axis, part in enumerate(slices(graph, node)) if part != slice(None)]
+    if len(cuts) != 1 or cuts[0][1].step != 1:
+        return
+    (axis, part), source = cuts[0], node.inputs[0]
+    start, size = part.indices(graph.shape(source)[axis])[0], graph.shape(node.output)[axis]
+    while inner := _holder(graph, source, axis, start, size):
+        source, start = inner
+    if graph.shape(source) == graph.shape(node.output):
+        _bypass(graph, node, source)
+    elif source != node.inputs[0]:
+        graph.define(node.output, "Slice", [source, ints(start), ints(start + size), ints(axis), ints(1)])
+
+
+def _holder(graph: Graph, tensor: str, axis: int, start: int, size: int) -> tuple[str, int] | None:
+    """An earlier tensor that holds this stretch of `tensor`, and where it starts there."""
+    maker = graph.producer(tensor, "Concat", "Slice")
+    if maker and maker.op == "Concat" and maker.attrs["axis"] == axis:
+        for name in maker.inputs:
+            if 0 <= start <= graph.shape(name)[axis] - size and name not in graph.constants:
+                return name, start
+            start -= graph.shape(name)[axis]
+    elif maker and maker.op == "Slice" and graph.variables(maker) == [maker.inputs[0]]:
+        index = slices(graph, maker)
+        if index[axis].step == 1 and index.count(slice(None)) == len(index) - 1:
+            return maker.inputs[0], start + index[axis].indices(graph.shape(maker.inputs[0])[axis])[0]
+    return None
+
+
+def _arithmetic(graph: Graph, node: Node) -> None:
+    pair = graph.with_constant(node)
+    if pair is None or graph.types[pair[0]] != graph.types[node.output] or pair[1].dtype != np.float32:
+        return
+    x, value = pair
+    if (value == (node.op == "Mul")).all():
+        _bypass(graph, node, x)
+    elif node.op == "Mul" and value.size == 1 and abs(6 * value.item() - 1) < 3e-4 and _sixth(graph, node, x):
+        return
+    elif (maker := graph.producer(x)) and graph.sole_consumer(x):
+        _fold(graph, node, maker, value)
+
+
+def _fold(graph: Graph, node: Node, maker: Node, value: Array) -> None:
+    x = maker.output
+    rows = graph.producer(maker.inputs[0], "Gemm") if maker.op == "Reshape" else None
+    if maker.op == node.op and (inner := graph.with_constant(maker)):
+        merged = inner[1] * value if node.op == "Mul" else inner[1] + value
+        graph.define(node.output, node.op, [inner[0], np.asarray(merged)])
+        return
+    if maker.op in LEARNED:
+        target, values = maker, per_channel(value, graph.shape(x))
+    elif rows and graph.sole_consumer(rows.output) and graph.shape(x)[-1:] == graph.shape(rows.output)[-1:]:
+        flat = value.reshape(-1, value.shape[-1] if value.ndim else 1)
+        target, values = rows, per_channel(flat, graph.shape(rows.output))
+    else:
+        return
+    if values is not None and (layer := Layer.of(graph, target)):
+        scale, shift = (values, 0) if node.op == "Mul" else (np.ones_like(values), values)
+        folded = layer.with_values(layer.weight * scale.reshape(-1, 1, 1), layer.bias * scale + shift)
+        if target is maker:
+            graph.put(replace(folded.store(graph), outputs=node.outputs))
+        else:  # the values change, so the names must
+            result = graph.put(replace(folded.store(graph), outputs=(graph.fresh(f"{node.output}/rows"),)))
+            graph.define(node.output, "Reshape", [result.output, maker.inputs[1]])
+
+
+def _sixth(graph: Graph, node: Node, x: str) -> bool:
+    """Respell `relu6(z + 3) / 6`, alone or with a factor in between, as HardSigmoid."""
+    product = graph.producer(x, "Mul")
+    pairs = [product.inputs, product.inputs[::-1]] if product else [(x, "")]
+    for gate, factor in pairs:
+        clip = graph.producer(gate, "Clip")
+        add = graph.producer(clip.inputs[0], "Add") if clip and clamp_bounds(graph, clip) == (0, 6) else None
+        pair = graph.with_constant(add) if add else None
+        if pair and pair[1].size == 1 and pair[1].item() == 3:
+            result = hard_sigmoid(
+                graph, pair[0], graph.fresh(f"{node.output}/gate") if factor else node.output
+            )
+            if factor:
+                graph.define(node.output, "Mul", [factor, result])
+            return True
+    return False
+
+
+def _pad(graph: Graph, node: Node) -> None:
+    """Zeros put round a Conv's input are its own padding."""
+    pad = graph.producer(node.inputs[0], "Pad")
+    if not pad or not Layer.of(graph, node) or pad.attrs.get("mode", "constant") != "constant":
+        return
+    pads, fill = graph.value(pad, 1), graph.value(pad, 2)
+    if (
+        graph.variables(pad) == [pad.inputs[0]]
+        and pads is not None
+        and graph.value(pad, 3) is None
+        and not fill
+    ):
+        sides = pads.reshape(2, 4)
+        if not sides[:, :2].any() and (sides >= 0).all():
+            graph.update(node, {0: pad.inputs[0]}, pads=(sides[:, 2:].ravel() + node.attrs["pads"]).tolist())
+
+
+RULES = {
+    "Add": _arithmetic,
+    "Concat": _unchanged,
+    "Conv": _pad,
+    "Expand": _unchanged,
+    "Identity": _bypass,
+    "Mul": _arithmetic,
+    "Reshape": _reshape,
+    "Slice": _slice,
+    "Transpose": _transpose,
+}
