@@ -1,0 +1,1 @@
+"""Replacing activations, and training a rewritten body to behave like the original."""
