@@ -1,0 +1,144 @@
+"""Operators that only copy elements."""
+
+from math import prod
+
+import numpy as np
+
+from qsurgeon.graph.ir import Graph, Node
+from qsurgeon.tflite.builder import Builder, Unsupported, int32, lowers
+from qsurgeon.tflite.layout import CHANNELS_LAST, Layout
+from qsurgeon.tflite.program import Value
+
+REFLECT = 0
+
+
+@lowers("Reshape", "Identity")
+def reshape(builder: Builder, node: Node) -> None:
+    """Nothing, until another operator needs the new shape. Flatten, Squeeze and Unsqueeze become Reshape."""
+    builder.alias(builder.value(node.inputs[0]))
+
+
+@lowers("Transpose")
+def transpose(builder: Builder, node: Node) -> None:
+    """Nothing, until another operator needs the new order. A chain with Reshapes is at most one TRANSPOSE."""
+    value = builder.value(node.inputs[0])
+    builder.alias(builder.transposed(value, tuple(node.attrs.get("perm", range(len(value.shape))[::-1]))))
+
+
+@lowers("Concat")
+def concat(builder: Builder, node: Node) -> None:
+    """CONCATENATION. An input on another grid is requantized first."""
+    values = [value for name in node.inputs if prod((value := builder.value(name)).shape)]
+    axis = node.attrs["axis"] % len(values[0].shape)
+    frame = builder.frame(values[0], [axis], builder.order(*values))
+    builder.define(builder.concat([builder.get(value, frame) for value in values], frame.axis(axis)), frame)
+
+
+@lowers("Split")
+def split(builder: Builder, node: Node) -> None:
+    """One SLICE for each part that is used."""
+    value, start = builder.value(node.inputs[0]), 0
+    axis = node.attrs.get("axis", 0) % len(value.shape)
+    frame = builder.frame(value, [axis])
+    for name in node.outputs:
+        size = builder.graph.shape(name)[axis]
+        builder.define(
+            builder.crop(builder.get(value, frame), {frame.axis(axis): (start, size)}), frame, name
+        )
+        start += size
+
+
+@lowers("Slice")
+def slice_(builder: Builder, node: Node) -> None:
+    """SLICE, or STRIDED_SLICE for other steps than 1. Constant bounds."""
+    value, shape = builder.value(node.inputs[0]), builder.graph.shape(node.output)
+    starts, axes, steps = (builder.fixed(node, index, "bounds").tolist() for index in (1, 3, 4))
+    first = {
+        axis: min(max(start + value.shape[axis] * (start < 0), 0), value.shape[axis] - 1)
+        for axis, start in zip(axes, starts, strict=True)
+    }
+    strides = {axis: step if shape[axis] > 1 else 1 for axis, step in zip(axes, steps, strict=True)}
+    frame = builder.frame(value, axes)
+    tensor = builder.get(value, frame)
+    if set(strides.values()) <= {1}:
+        builder.define(builder.crop(tensor, {frame.axis(a): (first[a], shape[a]) for a in axes}), frame)
+        return
+    begin, stride, sizes = int32(frame.spread(first, 0)), int32(frame.spread(strides, 1)), frame.shape(shape)
+    end = begin + (int32(sizes) - 1) * stride + np.sign(stride)
+    to_the_start = sum(1 << axis for axis in np.flatnonzero(end < 0).tolist())  # -1 would mean the last
+    builder.define(
+        builder.emit("STRIDED_SLICE", [tensor, begin, end, stride], sizes, endMask=to_the_start), frame
+    )
+
+
+def _pad_widths(graph: Graph, node: Node) -> dict[int, tuple[int, int]]:
+    """What a Pad with constant inputs adds before and after each axis that it changes."""
+    rank, axes = len(graph.shape(node.inputs[0])), graph.value(node, 3)
+    widths = graph.constants[node.inputs[1]].reshape(2, -1).T.tolist()
+    pairs = zip(range(rank) if axes is None else (axes % rank).tolist(), widths, strict=True)
+    return {axis: (before, after) for axis, (before, after) in pairs if before or after}
+
+
+@lowers("Pad")
+def pad(builder: Builder, node: Node) -> None:
+    """PAD or PADV2 for a constant, MIRROR_PAD for `reflect`, GATHER for `edge` and `wrap`. Zeros before a
+    Conv join its own padding."""
+    if len(builder.graph.variables(node)) > 1:
+        raise Unsupported("its widths and value must be constant")
+    value, mode = builder.value(node.inputs[0]), node.attrs.get("mode", "constant")
+    by_axis = _pad_widths(builder.graph, node)
+    frame = builder.frame(value, by_axis)
+    tensor, widths = builder.get(value, frame), {frame.axis(axis): pair for axis, pair in by_axis.items()}
+    if mode == "constant":
+        fill = builder.graph.value(node, 2)
+        tensor = builder.pad(tensor, widths, 0 if fill is None else fill.item())
+    elif any(min(pair) < 0 for pair in widths.values()):
+        raise Unsupported(f"it both crops and pads in mode '{mode}'")
+    elif mode == "reflect" and widths and all(max(pair) < tensor.shape[a] for a, pair in widths.items()):
+        table = int32([widths.get(axis, (0, 0)) for axis in range(len(tensor.shape))])
+        shape = frame.shape(builder.graph.shape(node.output))
+        tensor = builder.emit("MIRROR_PAD", [tensor, table], shape, mode=REFLECT)
+    else:
+        for axis, pair in widths.items():
+            tensor = builder.take(tensor, axis, np.pad(np.arange(tensor.shape[axis]), pair, mode))
+    builder.define(tensor, frame)
+
+
+@lowers("Expand", "Tile")
+def tile(builder: Builder, node: Node) -> None:
+    """TILE."""
+    value, shape = builder.value(node.inputs[0]), builder.graph.shape(node.output)
+    value = value.reshaped((1,) * (len(shape) - len(value.shape)) + value.shape)
+    repeats = {axis: size // value.shape[axis] for axis, size in enumerate(shape) if size > value.shape[axis]}
+    if not repeats:
+        builder.alias(value)
+        return
+    frame = builder.frame(value, repeats)
+    tiled = builder.emit(
+        "TILE", [builder.get(value, frame), int32(frame.spread(repeats, 1))], frame.shape(shape)
+    )
+    builder.define(tiled, frame)
+
+
+@lowers("DepthToSpace", "SpaceToDepth")
+def blocks(builder: Builder, node: Node) -> None:
+    """DEPTH_TO_SPACE or SPACE_TO_DEPTH. Mode CRD also reorders the channels."""
+    value, shape = builder.value(node.inputs[0]), builder.graph.shape(node.output)
+    block, crd = node.attrs["blocksize"], node.attrs.get("mode") == "CRD"
+    code = "DEPTH_TO_SPACE" if node.op == "DepthToSpace" else "SPACE_TO_DEPTH"
+    if crd and code == "DEPTH_TO_SPACE":
+        value = _shuffled(builder, value, shape[1])
+    moved = builder.emit(
+        code, [builder.get(value, CHANNELS_LAST)], CHANNELS_LAST.shape(shape), blockSize=block
+    )
+    if crd and code == "SPACE_TO_DEPTH":
+        builder.alias(_shuffled(builder, Value(moved, Layout.of(shape, CHANNELS_LAST.order)), block * block))
+    else:
+        builder.define(moved, CHANNELS_LAST)
+
+
+def _shuffled(builder: Builder, image: Value, groups: int) -> Value:
+    """The image with its channels taken from each of the groups in turn."""
+    batch, channels, height, width = image.shape
+    grouped = image.reshaped((batch, groups, channels // groups, height, width))
+    return builder.transposed(grouped, (0, 2, 1, 3, 4)).reshaped(image.shape)
