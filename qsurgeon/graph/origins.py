@@ -10,6 +10,7 @@ from qsurgeon.graph.ir import Array, Graph, Node, Shape, ints
 
 Box = tuple[Array, ...]
 """A part of a tensor: the ascending indices that it takes along each axis."""
+MOST_SLICES = 32
 
 
 def moved(node: Node) -> tuple[str, ...]:
@@ -62,6 +63,11 @@ def whole(shape: Shape) -> Box:
     return tuple(np.arange(size) for size in shape)
 
 
+def runs(indices: Array) -> list[Array]:
+    """Ascending indices, divided wherever they skip one."""
+    return np.split(indices, np.flatnonzero(np.diff(indices) > 1) + 1)
+
+
 def join(graph: Graph, parts: Sequence[str], axis: int, hint: str) -> str:
     if all(part in graph.constants for part in parts):
         return graph.add_constant(hint, np.concatenate([graph.constants[part] for part in parts], axis))
@@ -69,18 +75,19 @@ def join(graph: Graph, parts: Sequence[str], axis: int, hint: str) -> str:
 
 
 def cut_out(graph: Graph, tensor: str, box: Box) -> str:
-    """A part of a tensor, by Slice where its indices are evenly spaced and by Gather elsewhere."""
+    """A part of a tensor, by Slices where a few will do, since accelerators lack Gather."""
     hint = f"{tensor}/part"
     if tensor in graph.constants:
         return graph.add_constant(hint, graph.constants[tensor][np.ix_(*box)])
     for axis, indices in enumerate(box):
         if len(indices) < graph.shape(tensor)[axis]:
             steps = np.unique(np.diff(indices))
-            if len(steps) > 1:
+            step, pieces = (steps[0], [indices]) if len(steps) == 1 else (1, runs(indices))
+            if len(pieces) > MOST_SLICES:
                 tensor = graph.add("Gather", [tensor, indices.astype(np.int64)], hint, axis=axis)
             else:
-                bounds = (indices[0], indices[-1] + 1, axis, steps[0] if len(steps) else 1)
-                tensor = graph.add("Slice", [tensor, *map(ints, bounds)], hint)
+                bounds = [map(ints, (piece[0], piece[-1] + 1, axis, step)) for piece in pieces]
+                tensor = join(graph, [graph.add("Slice", [tensor, *b], hint) for b in bounds], axis, hint)
     return tensor
 
 
