@@ -59,6 +59,21 @@ def fixed_grid(op: str, bits: int = 8) -> Grid | None:
     return Grid(1 / 128, 0) if op == "Tanh" else Grid(1 / 256, -128)
 
 
+def constant_grid(values: Array, bits: int = 8) -> Grid:
+    """The grid of a constant operand. Positive multiples of one step get that step, and so are exact."""
+    finite = values[np.isfinite(values)]
+    span = Range(float(finite.min(initial=0)), float(finite.max(initial=0)))
+    levels = np.unique(finite)
+    if span.low == 0 < span.high and len(levels) <= 256:
+        counts = np.arange(255, 0, -1)
+        steps = np.outer(counts, levels / span.high)
+        exact = counts[np.abs(steps - np.rint(steps)).max(1) < 1e-3]
+        if len(exact):
+            top = 255 if bits == 8 else 32767
+            span = Range(0, span.high * top / (top // exact[0] * exact[0]))
+    return Grid.spanning(span, bits)
+
+
 def fused_clamp(graph: Graph, node: Node) -> Node | None:
     """The Relu or Clip that this node applies to its own result, which is therefore never rounded."""
     clamp = graph.sole_consumer(node.output, "Relu", "Clip") if node.op in CLAMPING else None
@@ -66,10 +81,10 @@ def fused_clamp(graph: Graph, node: Node) -> Node | None:
     return clamp if bounds and bounds[0] <= 0 < bounds[1] else None
 
 
-def grid_owners(graph: Graph) -> dict[str, str]:
+def grid_owners(graph: Graph, merge: bool = True) -> dict[str, str]:
     """For each tensor that exists in the integer model, the tensor whose range decides its grid.
 
-    A tensor that serves only to be joined is made on the grid of the join, and so rounded once.
+    With `merge`, a tensor that serves only to be joined is made on the join's grid, and so rounded once.
     """
     owners = {name: name for name in graph.inputs}
     readers: dict[str, set[Node | None]] = {}
@@ -78,6 +93,8 @@ def grid_owners(graph: Graph) -> dict[str, str]:
         if not fused_clamp(graph, node):
             for name in node.outputs:
                 owners[name] = owners.get(node.inputs[0], name) if node.op in KEEP_GRID else name
+    if not merge:
+        return owners
     for name, owner in owners.items():
         users = readers.setdefault(owner, set())
         users.update(user for user in graph.consumers(name) if user.op not in KEEP_GRID)

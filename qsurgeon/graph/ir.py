@@ -250,6 +250,18 @@ class Graph:
         if old in self._outputs or self.consumers(old):
             self.put(Node("Identity", (new,), (old,), name=old), infer=False)
 
+    def rename(self, tensor: str, hint: str) -> str:
+        """Give a computed tensor a new name. If it was an output, the caller must define that again."""
+        new = self.fresh(hint)
+        self.types[new] = self.types[tensor]
+        for node in (self._producers[tensor], *self.consumers(tensor)):
+            self.remove(node)
+            inputs, outputs = (
+                tuple(new if name == tensor else name for name in names) for names in (node.inputs, node.outputs)
+            )
+            self.put(replace(node, inputs=inputs, outputs=outputs), infer=False)
+        return new
+
     def prune(self) -> None:
         """Drop the nodes and constants that edits left without a reader. Call it after each rewrite."""
         while self._loose:
