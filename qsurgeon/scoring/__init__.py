@@ -1,0 +1,1 @@
+"""How good a converted model is, and how sure that figure is."""

@@ -1,0 +1,147 @@
+"""What a metric is, and those that are a ratio of sums: top-1, mIoU and a user's own."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qsurgeon.data.labels import IGNORED
+from qsurgeon.errors import Refused, suggestion
+from qsurgeon.graph.ir import Array
+from qsurgeon.graph.runtime import Tensors
+from qsurgeon.scoring.decoders import Size
+from qsurgeon.scoring.tasks import TaskSpec
+
+
+class Metric(ABC):
+    """Each sample is measured once. A bootstrap resample only weighs those records differently."""
+
+    @abstractmethod
+    def expect(self, outputs: Tensors) -> Tensors:
+        """What to measure against when there are no labels, from the float model's outputs."""
+
+    @abstractmethod
+    def measure(self, outputs: Tensors, truth: Tensors, position: int) -> Tensors:
+        """One sample's record, which must be small."""
+
+    @abstractmethod
+    def total(self, records: Sequence[Tensors], weights: Array) -> Array:
+        """The score in 0..100 for each row of sample weights."""
+
+    def parts(self, records: Sequence[Tensors]) -> dict[str, float]:
+        return {}
+
+    def predict(self, outputs: Tensors) -> Any:
+        return None
+
+
+class Mean(Metric):
+    def total(self, records: Sequence[Tensors], weights: Array) -> Array:
+        values = np.array([record["value"] for record in records], np.float64)
+        return (weights * values).sum(1) / weights.sum(1)
+
+
+@dataclass(frozen=True)
+class Custom(Mean):
+    function: Callable[..., float]
+
+    def expect(self, outputs: Tensors) -> Tensors:
+        return outputs
+
+    def measure(self, outputs: Tensors, truth: Tensors, position: int) -> Tensors:
+        value = np.asarray(self.function(outputs, truth, position))
+        if value.size != 1 or value.dtype.kind not in "fiub" or not np.isfinite(value).all():
+            raise Refused(f"The metric gave {value!r} for sample {position}. It must give one finite number.")
+        return {"value": value.reshape(())}
+
+
+def chosen(outputs: Tensors, task: TaskSpec) -> Tensors:
+    for name in task.outputs or ():
+        if name not in outputs:
+            raise Refused(f"task.outputs names '{name}', which is not an output.{suggestion(name, outputs)}")
+    return {name: outputs[name] for name in task.outputs} if task.outputs else outputs
+
+
+def channel_axis(shape: tuple[int, ...], size: Size = (1, 1)) -> int:
+    """Of a 4-D output: 1 or 3, whichever leaves a map shaped more like the input."""
+    first, last = (abs(np.log(shape[i] / shape[i + 1] * size[1] / size[0])) for i in (2, 1))
+    return 1 if first <= last else 3
+
+
+@dataclass(frozen=True)
+class Top1(Mean):
+    task: TaskSpec
+    size: Size
+    logit: bool = False
+    """Whether a lone score is a logit rather than a probability."""
+
+    def predict(self, outputs: Tensors) -> Array:
+        outputs = chosen(outputs, self.task)
+        if callable(self.task.decoder):
+            return np.ravel(self.task.decoder(outputs, self.size))
+        name, value = next(iter(outputs.items()))
+        scores = value[0] if value.ndim > 1 else value
+        if scores.size != max(scores.shape, default=1) or value.dtype.kind != "f":
+            raise Refused(
+                f"Classification needs a score per class, but '{name}' is {value.dtype} {value.shape}. "
+                "Check task.kind, or name the right output in task.outputs."
+            )
+        scores = scores.reshape(-1)
+        return scores if len(scores) > 1 else np.append((0 if self.logit else 1) - scores, scores)
+
+    def expect(self, outputs: Tensors) -> Tensors:
+        return {"class": np.array(self.predict(outputs).argmax())}
+
+    def measure(self, outputs: Tensors, truth: Tensors, position: int) -> Tensors:
+        return {"value": np.array(100 * (self.predict(outputs).argmax() == truth["class"]))}
+
+
+@dataclass(frozen=True)
+class MeanIou(Metric):
+    task: TaskSpec
+    size: Size
+    logit: bool = False
+
+    def predict(self, outputs: Tensors) -> Array:
+        """The class of each input pixel."""
+        import cv2
+
+        outputs = chosen(outputs, self.task)
+        custom = callable(self.task.decoder)
+        value = np.asarray(self.task.decoder(outputs, self.size)) if callable(self.task.decoder) else None
+        if value is None:
+            value = next(iter(outputs.values()))
+            if value.ndim == 4:
+                planes = np.moveaxis(value, channel_axis(value.shape, self.size), 1)[0]
+                value = planes[0] if len(planes) == 1 else planes.argmax(0)
+            elif value.ndim == 3:
+                value = value[0]
+        if value.ndim != 2 or min(value.shape) < 2:
+            source = "the decoder gave" if custom else "the first output is"
+            raise Refused(
+                f"Segmentation needs a map of scores or classes, but {source} {value.shape}. "
+                "Check task.kind, or name the right output in task.outputs."
+            )
+        if value.dtype.kind == "f" and not custom:
+            value = value > (0 if self.logit else 0.5)
+        return cv2.resize(value.astype(np.uint16), self.size[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
+
+    def expect(self, outputs: Tensors) -> Tensors:
+        return {"mask": self.predict(outputs)}
+
+    def measure(self, outputs: Tensors, truth: Tensors, position: int) -> Tensors:
+        counted = truth["mask"] != IGNORED
+        found, wanted = self.predict(outputs)[counted], truth["mask"][counted]
+        count = int(max(found.max(initial=0), wanted.max(initial=0))) + 1
+        both, a, b = (np.bincount(x, minlength=count) for x in (found[found == wanted], found, wanted))
+        return {"both": both, "either": a + b - both}
+
+    def total(self, records: Sequence[Tensors], weights: Array) -> Array:
+        count = max(len(record["both"]) for record in records)
+        both, either = (
+            weights @ np.array([np.pad(r[key], (0, count - len(r[key]))) for r in records], np.float64)
+            for key in ("both", "either")
+        )
+        return 100 * (both / np.maximum(either, 1)).sum(1) / np.maximum((either > 0).sum(1), 1)
