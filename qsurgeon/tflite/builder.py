@@ -15,6 +15,7 @@ from qsurgeon.tflite.program import COPYING, FLOAT, Operator, Program, Tensor, V
 from qsurgeon.tflite.targets import Target
 
 MAX_RANK = 5
+NO_INT16 = ("DEPTH_TO_SPACE", "HARD_SWISH", "PRELU", "SPACE_TO_DEPTH", "TILE")
 
 
 class Unsupported(Exception):
@@ -45,10 +46,10 @@ def int32(values: Any) -> Array:
 
 
 class Builder:
-    def __init__(self, graph: Graph, target: Target, integer: bool) -> None:
+    def __init__(self, graph: Graph, target: Target, bits: int) -> None:
         self.graph, self.target = graph, target
-        self.integer = integer
-        """Whether the activations will be quantized."""
+        self.bits = bits
+        """The width that the activations will be quantized to; 0 if they stay in float."""
         self.program = Program()
         self.node: Node | None = None
         self.result = ""
@@ -61,6 +62,12 @@ class Builder:
         self.node, self.result, self.clamp = node, node.output, None
         if self.dtype(node.output) == FLOAT and (clamp := fused_clamp(self.graph, node)):
             self.result, self.clamp = clamp.output, clamp_bounds(self.graph, clamp)
+
+    def likes(self, code: str) -> bool:
+        """Whether to use this operator where there is another spelling."""
+        if self.bits == 16 and code in NO_INT16:
+            return False
+        return self.target.likes(code) if self.bits else self.target.has(code)
 
     # Reading
 
@@ -175,7 +182,10 @@ class Builder:
         starts, sizes = zip(*(spans.get(a, (0, size)) for a, size in enumerate(tensor.shape)), strict=True)
         if sizes == tensor.shape:
             return tensor
-        return self.emit("SLICE", [tensor, int32(starts), int32(sizes)], sizes)
+        if self.likes("SLICE"):
+            return self.emit("SLICE", [tensor, int32(starts), int32(sizes)], sizes)
+        bounds = int32(starts), int32(starts) + int32(sizes), int32([1] * len(sizes))
+        return self.emit("STRIDED_SLICE", [tensor, *bounds], sizes, endMask=0)
 
     def pad(self, tensor: Tensor, pads: Mapping[int, tuple[int, int]], fill: float = 0) -> Tensor:
         """Add (before, after) to some of the tensor's axes. A negative number crops."""

@@ -46,14 +46,14 @@ def build(model: Model, *, format: str = "int8", io: str = "int8", target: str =
             raise Refused(
                 f"There is no {kind} '{name}'.{suggestion(name, valid)} Use one of: {', '.join(valid)}."
             )
-    device, bits = find_target(target), INTEGER_FORMATS.get(format)
-    program = lower_body(model, device, integer=bool(bits))
+    device, bits = find_target(target), INTEGER_FORMATS.get(format, 0)
+    program = lower_body(model, device, bits=bits)
     if bits:
         if missing := [name for name in grid_owners(model.body).values() if name not in model.ranges]:
             raise Refused(
                 f"Tensor '{missing[0]}' has no range. The {format} format needs calibration samples."
             )
-        quantize(program, model.body, model.ranges, bits, per_channel=format != "int8-per-tensor")
+        quantize(program, model.body, model.ranges, device, bits, per_channel=format != "int8-per-tensor")
     else:
         finish_float(program, format)
     if io == "float" or (io == "uint8" and bits == 8):
@@ -63,9 +63,9 @@ def build(model: Model, *, format: str = "int8", io: str = "int8", target: str =
     return program
 
 
-def lower_body(model: Model, target: Target, *, integer: bool) -> Program:
+def lower_body(model: Model, target: Target, *, bits: int) -> Program:
     images = [name for name in model.body.inputs if channels_first(model.body, name)]
-    return lower(model.body, target, integer=integer, channels_last=images)
+    return lower(model.body, target, bits=bits, channels_last=images)
 
 
 def _retype_boundary(program: Program, io: str) -> None:
@@ -88,13 +88,13 @@ def _retype_boundary(program: Program, io: str) -> None:
 
 
 def _append_tail(program: Program, model: Model, target: Target) -> None:
-    if problems := obstacles(model.tail, target, integer=False):
+    if problems := obstacles(model.tail, target, bits=0):
         raise refusal(
             problems,
             "of the tail cannot be converted, so one float-in, float-out file cannot hold the model",
             "Use int8 or uint8 boundaries and run tail.onnx on the outputs.",
         )
-    tail = lower(model.tail, target, integer=False)
+    tail = lower(model.tail, target, bits=0)
     finish_float(tail)
     joined = {tensor: program.outputs[name] for name, tensor in tail.inputs.items()}
     for op in tail.operators:
@@ -108,16 +108,16 @@ def _append_tail(program: Program, model: Model, target: Target) -> None:
 def lower_tail(model: Model) -> bytes | None:
     """The tail in float TFLite; None if there is no tail, or if TFLite lacks one of its operators."""
     target = find_target("litert")
-    if not model.has_tail or obstacles(model.tail, target, integer=False):
+    if not model.has_tail or obstacles(model.tail, target, bits=0):
         return None
-    program = lower(model.tail, target, integer=False)
+    program = lower(model.tail, target, bits=0)
     finish_float(program)
     return write_program(program)
 
 
 def check_lowering(model: Model, sample: Tensors, target: str = "litert") -> None:
     """Raise `CheckFailed` unless the operators that get quantized, run in float, agree with ONNX Runtime."""
-    program = lower_body(model, find_target(target), integer=True)
+    program = lower_body(model, find_target(target), bits=8)
     finish_float(program)
     actual = TfliteRunner(write_program(program))(sample)
     check_equal(Session(model.body)(sample), actual, "Conversion to float TFLite")

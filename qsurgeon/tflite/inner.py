@@ -13,7 +13,7 @@ from qsurgeon.tflite.run import TfliteRunner
 
 
 class Inspector:
-    """A file from any converter, opened up. `program.operators` and `tensors` give options, scales and weights."""
+    """A file from any converter, opened up: `program` and `tensors` give options, scales and weights."""
 
     def __init__(self, content: bytes) -> None:
         self.runner = TfliteRunner(content, keep_tensors=True)
@@ -26,7 +26,7 @@ class Inspector:
         return named[name]
 
     def run(self, feed: Mapping[str, Array]) -> dict[Tensor, Array]:
-        """What each tensor held, as stored and in the file's layout. `Tensor.dequantize` gives real values."""
+        """What each tensor held, as the file stores it. `Tensor.dequantize` gives real values."""
         used = set(self.program.tensors())
         computed = {t: index for index, t in enumerate(self.tensors) if t in used and t.data is None}
         return {t: t.data for t in used if t.data is not None} | self.runner.raw(feed, computed)

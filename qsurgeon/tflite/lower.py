@@ -18,9 +18,9 @@ ON_PIXELS = (*MOVES, "Cast", "Concat", "Pad", "MaxPool")
 """They give the same numbers on uint8 as on float."""
 
 
-def lower(graph: Graph, target: Target, *, integer: bool, channels_last: Collection[str] = ()) -> Program:
-    """`integer` says that the program will be quantized. The inputs `channels_last` become NHWC."""
-    builder = Builder(graph, target, integer)
+def lower(graph: Graph, target: Target, *, bits: int, channels_last: Collection[str] = ()) -> Program:
+    """`bits` is the width of the activations, 0 for float. The inputs `channels_last` become NHWC."""
+    builder = Builder(graph, target, bits)
     if problems := _lower_nodes(builder, channels_last):
         raise refusal(
             problems, "cannot be converted to TFLite", "Replace them, or cut the model before them."
@@ -31,15 +31,15 @@ def lower(graph: Graph, target: Target, *, integer: bool, channels_last: Collect
         tensor = builder.get(builder.value(name))
         if tensor.data is not None or tensor in (*program.inputs.values(), *program.outputs.values()):
             tensor = builder.emit("RESHAPE", [tensor, int32(tensor.shape)], tensor.shape)
-        program.outputs[name] = tensor if integer else builder.cast(tensor, graph.types[name].dtype)
+        program.outputs[name] = tensor if bits else builder.cast(tensor, graph.types[name].dtype)
     program.prune()
     program.notes["channels_last"] = list(channels_last)
     return program
 
 
-def obstacles(graph: Graph, target: Target, *, integer: bool) -> dict[Node, str]:
+def obstacles(graph: Graph, target: Target, *, bits: int) -> dict[Node, str]:
     """Each node that cannot be lowered, and why."""
-    return _lower_nodes(Builder(graph, target, integer), ())
+    return _lower_nodes(Builder(graph, target, bits), ())
 
 
 def refusal(problems: Mapping[Node, str], what: str, advice: str) -> Refused:
@@ -52,7 +52,7 @@ def _lower_nodes(builder: Builder, channels_last: Collection[str]) -> dict[Node,
     for name in graph.inputs:
         shape, builder.result = graph.shape(name), name
         order = NHWC if name in channels_last else tuple(range(len(shape)))
-        dtype = builder.dtype(name) if builder.integer else graph.types[name].dtype
+        dtype = builder.dtype(name) if builder.bits else graph.types[name].dtype
         program.inputs[name] = tensor = Tensor(name, tuple(shape[a] for a in order), dtype, source=name)
         program.values[name] = Value(builder.cast(tensor, builder.dtype(name)), Layout.of(shape, order))
     problems = {}
@@ -81,7 +81,7 @@ def _check(builder: Builder, node: Node) -> None:
     graph = builder.graph
     if node.op not in RULES or node.domain not in ("", "ai.onnx"):
         raise Unsupported("there is no lowering for this operator")
-    if builder.integer and not RULES[node.op].integer:
+    if builder.bits and not RULES[node.op].integer:
         raise Unsupported("it has no int8 form")
     for name in filter(None, (*graph.variables(node), *node.outputs)):
         if not _is_static(graph, name):
@@ -89,7 +89,7 @@ def _check(builder: Builder, node: Node) -> None:
         dtype = graph.types[name].dtype
         if dtype.name not in TYPES or (dtype == np.uint8 and node.op not in ON_PIXELS):
             raise Unsupported(f"'{name}' is {dtype.name}")
-        if builder.integer and builder.dtype(name) != FLOAT:
+        if builder.bits and builder.dtype(name) != FLOAT:
             raise Unsupported(f"'{name}' is {dtype.name}, and indices and masks are never quantized")
         if 0 in graph.shape(name):
             raise Unsupported(f"'{name}' is empty")

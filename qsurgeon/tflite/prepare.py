@@ -14,7 +14,7 @@ def prepare(model: Model) -> list[str]:
     The tail holds no learned layer, so a node that has one after it is refused.
     """
     body = model.body
-    problems = obstacles(body, find_target("litert"), integer=True)
+    problems = obstacles(body, find_target("litert"), bits=8)
     layers = [node for node in body.nodes(*LEARNED) if is_learned(body, node)]
     backbone = set(body.ancestors(layer.output for layer in layers))
     if stuck := {node: reason for node, reason in problems.items() if node in backbone}:

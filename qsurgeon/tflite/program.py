@@ -12,6 +12,7 @@ from qsurgeon.graph.ir import Array, Node, Shape
 from qsurgeon.tflite.layout import Layout
 
 FLOAT = np.dtype(np.float32)
+SAME, VALID = 0, 1
 COPYING = (
     "RESHAPE", "TRANSPOSE", "SLICE", "STRIDED_SLICE", "GATHER", "TILE", "PAD", "PADV2", "MIRROR_PAD",
     "DEPTH_TO_SPACE", "SPACE_TO_DEPTH", "MAX_POOL_2D", "AVERAGE_POOL_2D", "RESIZE_BILINEAR",
@@ -25,7 +26,7 @@ WEIGHTED = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 3, "TRANSPOSE_CONV": 0, "FULLY_CO
 
 
 class Quantization(NamedTuple):
-    """A real value is `scale * (integer - zero)`, with one pair for the tensor or for each index of `axis`."""
+    """A real value is `scale * (integer - zero)`, with one pair in all or one for each index of `axis`."""
 
     scales: Array
     zeros: Array

@@ -8,15 +8,16 @@ import numpy as np
 from qsurgeon.graph.grids import Grid, assign_grids, constant_grid, grid_owners, weight_scales
 from qsurgeon.graph.ir import Array, Graph
 from qsurgeon.graph.model import Range
-from qsurgeon.tflite.clamps import bounded, fuse
+from qsurgeon.tflite.kernels import finished, is_idle
 from qsurgeon.tflite.program import COPYING, FLOAT, JOINING, WEIGHTED, Operator, Program, Quantization, Tensor
+from qsurgeon.tflite.targets import Target
 
 LARGEST_GAIN = 127
 """The most output steps that one step of a sum, product or input may be. XNNPACK fails at 256."""
 
 
 def quantize(
-    program: Program, graph: Graph, ranges: Mapping[str, Range], bits: int, per_channel: bool
+    program: Program, graph: Graph, ranges: Mapping[str, Range], target: Target, bits: int, per_channel: bool
 ) -> None:
     grids = loadable_grids(program, graph, ranges, bits)
     for tensor in program.tensors():
@@ -39,20 +40,11 @@ def quantize(
                     requantized[tensor, shared] = _put_on(copy, shared)
                     operators.append(Operator("QUANTIZE", [tensor], [copy], node=op.node))
                 op.inputs[index] = requantized[tensor, shared]
-        operators += _finished(op, bits)
+        if op.code in ("ADD", "SUB") and bits == 16:
+            op.options["potScaleInt16"] = False
+        operators += finished(op, target)
     program.operators = operators
-    program.bypass([op for op in operators if _is_idle(op)])
-
-
-def _is_idle(op: Operator) -> bool:
-    """Whether it is a bound that the grid enforces anyway, or a move to the grid it is on."""
-    source, result = op.inputs[0], op.output
-    if op.code == "QUANTIZE":
-        return (source.scale, source.zero) == (result.scale, result.zero)
-    if op.code not in ("MINIMUM", "MAXIMUM") or op.inputs[1].data is None or source.shape != result.shape:
-        return False
-    limits = np.iinfo(result.dtype)
-    return bool((op.inputs[1].data == (limits.max if op.code == "MINIMUM" else limits.min)).all())
+    program.bypass([op for op in operators if is_idle(op)])
 
 
 def loadable_grids(program: Program, graph: Graph, ranges: Mapping[str, Range], bits: int) -> dict[str, Grid]:
@@ -130,17 +122,3 @@ def _quantize_layer(op: Operator, bits: int, per_channel: bool) -> None:
     data = np.rint(bias.data / scales.astype(np.float64)).astype(np.int32 if bits == 8 else np.int64)
     grid = Quantization(scales, weight.quantization.zeros)
     op.inputs[-1] = replace(bias, dtype=data.dtype, data=data, quantization=grid)
-
-
-def _finished(op: Operator, bits: int) -> list[Operator]:
-    """The operator in the form that suits its grids."""
-    if op.code in ("ADD", "SUB") and bits == 16:
-        op.options["potScaleInt16"] = False
-    if op.code == "PADV2" and op.inputs[2].data == op.output.zero:
-        op.code, op.inputs = "PAD", op.inputs[:2]  # which XNNPACK and accelerators run
-    if op.clamp is None:
-        return [op]
-    if op.code == "CLAMP":
-        op.code = "QUANTIZE"
-        return bounded(op, *op.clamp)
-    return bounded(op, *fuse(op))

@@ -20,6 +20,11 @@ from qsurgeon.graph.runtime import Session, Tensors
 from qsurgeon.tflite.flatbuffer import operator_codes, read_boundary, read_notes, read_tensor
 from qsurgeon.tflite.layout import NHWC
 
+KERNELS = {
+    "xnnpack": OpResolverType.AUTO,
+    "builtin": OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
+    "reference": OpResolverType.BUILTIN_REF,
+}
 PROBE_SECONDS = 120
 PROBE = """
 import sys, numpy
@@ -52,16 +57,16 @@ class TfliteRunner:
     Read a file that qsurgeon did not just make with `read_tflite`.
     """
 
-    def __init__(self, content: bytes, *, xnnpack: bool = True, keep_tensors: bool = False) -> None:
-        """`keep_tensors` stops inner tensors from being overwritten, which rules out XNNPACK."""
+    def __init__(self, content: bytes, *, kernels: str = "xnnpack", keep_tensors: bool = False) -> None:
+        """`kernels` is a key of `KERNELS`. `keep_tensors` saves inner tensors, which XNNPACK cannot do."""
         self.content, self.notes = content, read_notes(content)
         self._input_at, self._output_at = read_boundary(content)
         self.inputs = {name: read_tensor(content, index) for name, index in self._input_at.items()}
         self.outputs = {name: read_tensor(content, index) for name, index in self._output_at.items()}
-        plain = keep_tensors or not xnnpack
-        resolver = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES if plain else OpResolverType.AUTO
         self._options = {
-            "experimental_op_resolver_type": resolver,
+            "experimental_op_resolver_type": KERNELS[
+                "builtin" if keep_tensors and kernels == "xnnpack" else kernels
+            ],
             "experimental_preserve_all_tensors": keep_tensors,
         }
         self._idle: list[Interpreter] = []
@@ -172,7 +177,7 @@ def operator_counts(content: bytes) -> dict[str, int]:
 
 
 def boundary(content: bytes) -> dict[str, list[dict[str, Any]]]:
-    """The inputs and outputs, in order, as the manifest lists them. `layout` is NHWC or that of the ONNX model."""
+    """The inputs and outputs, in order, as the manifest lists them."""
     runner = TfliteRunner(content)
     moved = [runner.inputs[name] for name in runner.notes.get("channels_last", ())]
     return {

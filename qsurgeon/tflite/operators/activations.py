@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from qsurgeon.graph.ir import Node
+from qsurgeon.graph.ir import Array, Node, scalar
 from qsurgeon.graph.ops import clamp_bounds
 from qsurgeon.tflite.builder import Builder, Unsupported, lowers
-from qsurgeon.tflite.program import FLOAT, Value
+from qsurgeon.tflite.program import FLOAT, Tensor, Value
 
 CODES = {"Sigmoid": "LOGISTIC", "Not": "LOGICAL_NOT"}
 """Where TFLite's name is not ONNX's in capitals."""
@@ -49,8 +49,19 @@ def clamp(builder: Builder, node: Node) -> None:
 
 @lowers("LeakyRelu")
 def leaky_relu(builder: Builder, node: Node) -> None:
-    """LEAKY_RELU."""
-    apply(builder, "LEAKY_RELU", builder.value(node.inputs[0]), alpha=node.attrs.get("alpha", 0.01))
+    """LEAKY_RELU, or MUL and MAXIMUM for a target without it."""
+    value, slope = builder.value(node.inputs[0]), node.attrs.get("alpha", 0.01)
+    if builder.likes("LEAKY_RELU") or slope > 1:
+        apply(builder, "LEAKY_RELU", value, alpha=slope)
+    else:
+        builder.define(leaky_by_maximum(builder, value.tensor, scalar(slope)), value.layout)
+
+
+def leaky_by_maximum(builder: Builder, tensor: Tensor, slopes: Tensor | Array) -> Tensor:
+    """For slopes of at most 1. Both candidates are on the result's grid, so it is rounded once."""
+    return builder.emit(
+        "MAXIMUM", [tensor, builder.emit("MUL", [tensor, slopes], tensor.shape)], tensor.shape
+    )
 
 
 @lowers("Gelu")
@@ -80,7 +91,7 @@ def reciprocal(builder: Builder, node: Node) -> None:
         apply(builder, "RSQRT", builder.value(root.inputs[0]))
     else:
         tensor, layout = builder.value(node.inputs[0])
-        builder.define(builder.emit("DIV", [np.ones((), np.float32), tensor], tensor.shape), layout)
+        builder.define(builder.emit("DIV", [scalar(1), tensor], tensor.shape), layout)
 
 
 @lowers("Cast")

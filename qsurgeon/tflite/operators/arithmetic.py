@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from qsurgeon.graph.ir import Node
+from qsurgeon.graph.ir import Graph, Node
+from qsurgeon.graph.ops import clamp_bounds, match_gate
 from qsurgeon.tflite.builder import Builder, Unsupported, lowers
 from qsurgeon.tflite.layout import Frame, Layout
-from qsurgeon.tflite.operators.activations import real
+from qsurgeon.tflite.operators.activations import apply, leaky_by_maximum, real
 from qsurgeon.tflite.program import FLOAT, Tensor, Value
 
 TESTS = {
@@ -52,11 +53,25 @@ def _operands(builder: Builder, node: Node) -> tuple[list[Tensor], Layout]:
 
 @lowers("Add", "Sub", "Mul")
 def arithmetic(builder: Builder, node: Node) -> None:
-    """ADD, SUB or MUL, with broadcasting."""
+    """ADD, SUB or MUL, with broadcasting. A whole HardSwish is HARD_SWISH where that is fast."""
+    native = builder.likes("HARD_SWISH") and not builder.clamp
+    if native and (source := _hard_swish_input(builder.graph, node)):
+        apply(builder, "HARD_SWISH", builder.value(source))
+        return
     tensors, layout = _operands(builder, node)
     if node.op != "Sub" and tensors[0].data is not None:
         tensors.reverse()
     builder.define(combine(builder, node.op.upper(), tensors, clamp=builder.clamp), layout)
+
+
+def _hard_swish_input(graph: Graph, product: Node) -> str | None:
+    """`z`, if the node is `z * clip(z / 6 + 0.5, 0, 1)`."""
+    gate = match_gate(graph, product)
+    if not gate or [node.op for node in gate.nodes] != ["Mul", "Add", "Clip"]:
+        return None
+    pairs = zip(map(graph.with_constant, gate.nodes[:2]), (1 / 6, 0.5), strict=True)
+    plain = all(pair and np.allclose(pair[1], value, rtol=1e-6, atol=0) for pair, value in pairs)
+    return gate.source if plain and clamp_bounds(graph, gate.nodes[2]) == (0, 1) else None
 
 
 @lowers("Div")
@@ -81,16 +96,16 @@ def extreme(builder: Builder, node: Node) -> None:
 
 @lowers("PRelu")
 def prelu(builder: Builder, node: Node) -> None:
-    """PRELU, or LEAKY_RELU if all slopes are equal."""
-    value, slopes = real(builder, node.inputs[0]), builder.fixed(node, 1, "slopes")
-    if np.ptp(slopes) == 0:
-        tensor = value.tensor
-        builder.define(builder.emit("LEAKY_RELU", [tensor], tensor.shape, alpha=slopes.flat[0]), value.layout)
-        return
+    """MUL and MAXIMUM, which XNNPACK runs, if no slope exceeds 1; otherwise PRELU. Constant slopes."""
+    real(builder, node.inputs[0])
+    slopes = builder.fixed(node, 1, "slopes")
     tensors, layout = _operands(builder, node)
-    if len(tensors[0].shape) > 4:
+    if slopes.max() <= 1 and not builder.likes("PRELU"):
+        builder.define(leaky_by_maximum(builder, *tensors), layout)
+    elif len(tensors[0].shape) > 4:
         raise Unsupported("TFLite's PRELU takes 4 axes")
-    builder.define(combine(builder, "PRELU", tensors), layout)
+    else:
+        builder.define(combine(builder, "PRELU", tensors), layout)
 
 
 @lowers("Pow", integer=False)

@@ -7,8 +7,8 @@ import numpy as np
 from qsurgeon.graph.ir import Array, Node
 from qsurgeon.tflite.builder import Builder, int32, lowers
 from qsurgeon.tflite.layout import CHANNELS_LAST, Frame
-from qsurgeon.tflite.operators.windows import SAME, VALID, Window, padded, require_2d, windows
-from qsurgeon.tflite.program import Tensor
+from qsurgeon.tflite.operators.windows import Window, padded, require_2d, windows
+from qsurgeon.tflite.program import SAME, VALID, Tensor
 
 NWHC = (0, 3, 2, 1)
 
@@ -51,7 +51,7 @@ def convolve(
         options["depthMultiplier"] = len(weight) // groups
         inputs: list[Tensor | Array] = [image, weight.transpose(1, 2, 3, 0), bias]
         return builder.emit("DEPTHWISE_CONV_2D", inputs, (*size, len(bias)), None, builder.clamp, **options)
-    count, parts = 1 if builder.target.grouped_conv else groups, []
+    count, parts = 1 if builder.target.xnnpack else groups, []
     for index, (kernel, offset) in enumerate(
         zip(np.split(weight, count), np.split(bias, count), strict=True)
     ):
@@ -72,9 +72,9 @@ def conv_transpose(builder: Builder, node: Node) -> None:
     image = builder.get(builder.value(node.inputs[0]), CHANNELS_LAST)
     # The paths of the Conv that this node is the transpose of.
     paths = windows(node, builder.graph.shape(node.output)[2:], image.shape[1:3], node.attrs["pads"])
-    if groups == 1 and tuple(node.attrs["dilations"]) == (1, 1) and all(p.before >= 0 for p in paths):
-        result = _transpose_conv(builder, image, weight, bias, paths)
-    else:
+    plain = groups == 1 and tuple(node.attrs["dilations"]) == (1, 1) and all(p.before >= 0 for p in paths)
+    result = _transpose_conv(builder, image, weight, bias, paths) if plain else None
+    if result is None:
         image = _spread(builder, image, paths[0].stride, paths[1].stride)
         paths = [Window(p.steps * p.stride, p.size, p.extent, 1, p.extent - 1 - p.before) for p in paths]
         result = convolve(builder, image, weight[..., ::-1, ::-1], bias, paths, node.attrs["dilations"])
@@ -83,7 +83,8 @@ def conv_transpose(builder: Builder, node: Node) -> None:
 
 def _transpose_conv(
     builder: Builder, image: Tensor, weight: Array, bias: Array, paths: list[Window]
-) -> Tensor:
+) -> Tensor | None:
+    """None if the target would not run it."""
     same = all(p.same and p.size == p.steps * p.stride and p.extent >= p.stride for p in paths)
     size = [p.size for p in paths]
     if not same:
@@ -101,6 +102,8 @@ def _transpose_conv(
         strideH=paths[0].stride,
         strideW=paths[1].stride,
     )
+    if any(builder.target.limits(builder.program.operators[-1])):
+        return None
     return result if same else builder.crop(result, {a: (p.before, p.size) for a, p in enumerate(paths, 1)})
 
 

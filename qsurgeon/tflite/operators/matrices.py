@@ -2,15 +2,18 @@
 
 import numpy as np
 
-from qsurgeon.graph.ir import Node
+from qsurgeon.graph.ir import Array, Node
 from qsurgeon.tflite.builder import Builder, Unsupported, lowers
 from qsurgeon.tflite.layout import Frame, Layout
+from qsurgeon.tflite.operators.convolutions import convolve
+from qsurgeon.tflite.operators.windows import Window
 from qsurgeon.tflite.program import FLOAT, Tensor, Value
 
 
 @lowers("Gemm")
 def gemm(builder: Builder, node: Node) -> None:
-    """FULLY_CONNECTED. After a Flatten its weights are reordered, not the image."""
+    """FULLY_CONNECTED, or a 1x1 CONV_2D for older toolchains. After a Flatten the weights are reordered,
+    not the image."""
     weight, bias = builder.fixed(node, 1, "weights"), builder.fixed(node, 2, "bias")
     given = [node.attrs.get(key, default) for key, default in (("transA", 0), ("alpha", 1), ("beta", 1))]
     if given != [0, 1, 1] or not node.attrs.get("transB") or bias.shape != weight.shape[:1]:
@@ -19,10 +22,14 @@ def gemm(builder: Builder, node: Node) -> None:
     if value.shape[0] == 1 and not value.layout.plain:
         weight = weight[:, np.argsort(value.layout.read(np.arange(value.shape[1]))[0])]
         value = Value(value.tensor, Layout.of(value.shape))
-    shape = builder.graph.shape(node.output)
-    builder.define(
-        builder.emit("FULLY_CONNECTED", [builder.get(value), weight, bias], shape, clamp=builder.clamp)
-    )
+    if builder.likes("FULLY_CONNECTED"):
+        inputs: list[Tensor | Array] = [builder.get(value), weight, bias]
+        shape = builder.graph.shape(node.output)
+        builder.define(builder.emit("FULLY_CONNECTED", inputs, shape, clamp=builder.clamp))
+    else:
+        rows = builder.get(value.reshaped((1, 1, *value.shape)))
+        paths = [Window(size, size, 1, 1, 0) for size in rows.shape[1:3]]
+        builder.define(convolve(builder, rows, weight[:, :, None, None], bias, paths))
 
 
 @lowers("MatMul")

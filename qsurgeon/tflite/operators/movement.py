@@ -106,7 +106,7 @@ def pad(builder: Builder, node: Node) -> None:
 
 @lowers("Expand", "Tile")
 def tile(builder: Builder, node: Node) -> None:
-    """TILE."""
+    """TILE, or CONCATENATION for a target without it."""
     value, shape = builder.value(node.inputs[0]), builder.graph.shape(node.output)
     value = value.reshaped((1,) * (len(shape) - len(value.shape)) + value.shape)
     repeats = {axis: size // value.shape[axis] for axis, size in enumerate(shape) if size > value.shape[axis]}
@@ -114,27 +114,46 @@ def tile(builder: Builder, node: Node) -> None:
         builder.alias(value)
         return
     frame = builder.frame(value, repeats)
-    tiled = builder.emit(
-        "TILE", [builder.get(value, frame), int32(frame.spread(repeats, 1))], frame.shape(shape)
-    )
-    builder.define(tiled, frame)
-
-
-@lowers("DepthToSpace", "SpaceToDepth")
-def blocks(builder: Builder, node: Node) -> None:
-    """DEPTH_TO_SPACE or SPACE_TO_DEPTH. Mode CRD also reorders the channels."""
-    value, shape = builder.value(node.inputs[0]), builder.graph.shape(node.output)
-    block, crd = node.attrs["blocksize"], node.attrs.get("mode") == "CRD"
-    code = "DEPTH_TO_SPACE" if node.op == "DepthToSpace" else "SPACE_TO_DEPTH"
-    if crd and code == "DEPTH_TO_SPACE":
-        value = _shuffled(builder, value, shape[1])
-    moved = builder.emit(
-        code, [builder.get(value, CHANNELS_LAST)], CHANNELS_LAST.shape(shape), blockSize=block
-    )
-    if crd and code == "SPACE_TO_DEPTH":
-        builder.alias(_shuffled(builder, Value(moved, Layout.of(shape, CHANNELS_LAST.order)), block * block))
+    tensor = builder.get(value, frame)
+    if builder.likes("TILE"):
+        tensor = builder.emit("TILE", [tensor, int32(frame.spread(repeats, 1))], frame.shape(shape))
     else:
-        builder.define(moved, CHANNELS_LAST)
+        for axis, count in repeats.items():
+            tensor = builder.concat([tensor] * count, frame.axis(axis))
+    builder.define(tensor, frame)
+
+
+@lowers("DepthToSpace")
+def depth_to_space(builder: Builder, node: Node) -> None:
+    """DEPTH_TO_SPACE, after reordering the channels for mode CRD. TRANSPOSE for a target without it."""
+    value, shape = builder.value(node.inputs[0]), builder.graph.shape(node.output)
+    block, (batch, _, height, width) = node.attrs["blocksize"], value.shape
+    if node.attrs.get("mode") == "CRD":
+        value = _shuffled(builder, value, shape[1])
+    if builder.likes("DEPTH_TO_SPACE"):
+        image = builder.get(value, CHANNELS_LAST)
+        builder.define(
+            builder.emit("DEPTH_TO_SPACE", [image], CHANNELS_LAST.shape(shape), blockSize=block),
+            CHANNELS_LAST,
+        )
+    else:
+        blocks = value.reshaped((batch, block, block, shape[1], height, width))
+        builder.alias(builder.transposed(blocks, (0, 3, 4, 1, 5, 2)))
+
+
+@lowers("SpaceToDepth")
+def space_to_depth(builder: Builder, node: Node) -> None:
+    """SPACE_TO_DEPTH, then reordering the channels for mode CRD. TRANSPOSE for a target without it."""
+    value, shape = builder.value(node.inputs[0]), builder.graph.shape(node.output)
+    block, (batch, _, height, width) = node.attrs["blocksize"], shape
+    if builder.likes("SPACE_TO_DEPTH"):
+        image = builder.get(value, CHANNELS_LAST)
+        moved = builder.emit("SPACE_TO_DEPTH", [image], CHANNELS_LAST.shape(shape), blockSize=block)
+        value = Value(moved, Layout.of(shape, CHANNELS_LAST.order))
+    else:
+        blocks = value.reshaped((batch, value.shape[1], height, block, width, block))
+        value = builder.transposed(blocks, (0, 3, 5, 1, 2, 4)).reshaped(shape)
+    builder.alias(_shuffled(builder, value, block * block) if node.attrs.get("mode") == "CRD" else value)
 
 
 def _shuffled(builder: Builder, image: Value, groups: int) -> Value:

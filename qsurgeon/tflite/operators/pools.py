@@ -5,11 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from qsurgeon.graph.ir import Array, Node
-from qsurgeon.tflite.builder import Builder, Unsupported, lowers
+from qsurgeon.tflite.builder import Builder, Unsupported, int32, lowers
 from qsurgeon.tflite.layout import CHANNELS_LAST
 from qsurgeon.tflite.operators.convolutions import convolve
 from qsurgeon.tflite.operators.windows import (
-    VALID,
     Window,
     builtin_padding,
     pad_image,
@@ -17,7 +16,7 @@ from qsurgeon.tflite.operators.windows import (
     require_2d,
     windows,
 )
-from qsurgeon.tflite.program import Tensor
+from qsurgeon.tflite.program import VALID, Tensor
 
 LOWEST = float(np.finfo(np.float32).min)
 FAST_TAPS = 25
@@ -36,12 +35,6 @@ def _operands(builder: Builder, node: Node) -> tuple[Tensor, list[Window]]:
 
 def _pool(builder: Builder, code: str, image: Tensor, padding: int, paths: Sequence[Window]) -> Tensor:
     down, across = paths
-    if down.extent == across.extent == 1:  # XNNPACK fails on a strided pool of one cell
-        return builder.take(
-            builder.take(image, 1, np.arange(down.steps) * down.stride),
-            2,
-            np.arange(across.steps) * across.stride,
-        )
     return builder.emit(
         code,
         [image],
@@ -66,7 +59,7 @@ def max_pool(builder: Builder, node: Node) -> None:
 
 @lowers("AveragePool")
 def average_pool(builder: Builder, node: Node) -> None:
-    """AVERAGE_POOL_2D, or the equal MEAN or depthwise convolution that XNNPACK runs: any padding,
+    """AVERAGE_POOL_2D, MEAN if global, or the equal depthwise convolution for XNNPACK: any padding,
     `ceil_mode` and `count_include_pad`, no dilation."""
     image, paths = _operands(builder, node)
     pads = node.attrs["pads"] if node.attrs["count_include_pad"] else (0, 0, 0, 0)
@@ -74,11 +67,9 @@ def average_pool(builder: Builder, node: Node) -> None:
     inside = np.outer(*(_counts(path, 0, 0) for path in paths))
     kernel, padding = (paths[0].extent, paths[1].extent), builtin_padding(paths)
     area, channels = kernel[0] * kernel[1], image.shape[3]
-    fast = builder.integer and builder.target.xnnpack
-    if fast and padding == VALID and kernel == image.shape[1:3]:
-        result = builder.emit(
-            "MEAN", [image, np.int32([1, 2])], (image.shape[0], 1, 1, channels), keepDims=True
-        )
+    fast = not builder.likes("AVERAGE_POOL_2D")
+    if padding == VALID and kernel == image.shape[1:3]:
+        result = builder.emit("MEAN", [image, int32([1, 2])], (image.shape[0], 1, 1, channels), keepDims=True)
     elif fast and area <= FAST_TAPS and (cells == area).all():
         weight = np.full((channels, 1, *kernel), 1 / area, np.float32)
         result = convolve(builder, image, weight, np.zeros(channels, np.float32), paths)

@@ -5,9 +5,7 @@ from typing import NamedTuple
 
 from qsurgeon.graph.ir import Node
 from qsurgeon.tflite.builder import Builder, Unsupported
-from qsurgeon.tflite.program import Tensor
-
-SAME, VALID = 0, 1
+from qsurgeon.tflite.program import SAME, VALID, Tensor
 
 
 class Window(NamedTuple):
