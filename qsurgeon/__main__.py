@@ -1,0 +1,3 @@
+from qsurgeon.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Reports for people, drawn from the JSON of a result."""
