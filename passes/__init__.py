@@ -13,18 +13,19 @@ from qsurgeon.errors import Refused, suggestion
 from qsurgeon.passes.base import Context, Declined, Outcome, Pass, SitePass
 
 if TYPE_CHECKING:
+    from qsurgeon.passes.distill import Distill as Distill
+    from qsurgeon.passes.swap_activations import SwapActivations as SwapActivations
+
     from qsurgeon.passes.clip_ranges import ClipRanges as ClipRanges
     from qsurgeon.passes.decompose_pools import DecomposePools as DecomposePools
     from qsurgeon.passes.densify_depthwise import DensifyDepthwise as DensifyDepthwise
     from qsurgeon.passes.detach_decode import DetachDecode as DetachDecode
-    from qsurgeon.passes.distill import Distill as Distill
     from qsurgeon.passes.equalize_channels import EqualizeChannels as EqualizeChannels
     from qsurgeon.passes.fold_focus import FoldFocus as FoldFocus
     from qsurgeon.passes.fold_shuffles import FoldShuffles as FoldShuffles
     from qsurgeon.passes.normalize_boxes import NormalizeBoxes as NormalizeBoxes
     from qsurgeon.passes.refit_weights import RefitWeights as RefitWeights
     from qsurgeon.passes.split_concat import SplitConcat as SplitConcat
-    from qsurgeon.passes.swap_activations import SwapActivations as SwapActivations
 
 __all__ = ["Context", "Declined", "Outcome", "Pass", "SitePass", "available", "built_in", "find"]
 

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from qsurgeon.recipe import Recipe, load_recipe
 
 __all__ = [
-    "Applied", "CheckFailed", "Model", "QsurgeonError", "Recipe", "Refused", "apply", "compare", "cut", "demo",
-    "diagnose", "init", "listening", "load_recipe", "passes", "search", "verify",
+    "Applied", "CheckFailed", "Model", "QsurgeonError", "Recipe", "Refused", "apply", "compare", "cut",
+    "demo", "diagnose", "init", "listening", "load_recipe", "passes", "search", "verify",
 ]  # fmt: skip
 
 # Imported on first use, so that `import qsurgeon` and `--help` do not wait for ONNX Runtime.

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
@@ -29,6 +29,12 @@ app = typer.Typer(
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A float ONNX model.", show_default=False)]
 Output = Annotated[
     Path | None, Option("--output", "-o", metavar="DIR", help="By default a folder named after the model.")
+]
+OutputFile = Annotated[
+    Path | None, Option("--output", "-o", metavar="FILE", help="By default named after the model.")
+]
+Settings = Annotated[
+    str | None, Option("--recipe", metavar="RECIPE", help="A recipe that gives the input, task and data.")
 ]
 Calib = Annotated[
     Path | None, Option(metavar="PATH", help="Calibration samples: an image folder, a .npy or a .npz.")
@@ -103,6 +109,86 @@ def apply(
             calib=calib, eval=eval, labels=labels, input_shape=input_shape,
             io=io, target=target, format=format, max_drop=max_drop,
         )  # fmt: skip
+    _finish(result, output)
+
+
+@app.command()
+def diagnose(
+    model: ModelPath,
+    output: Output = None,
+    recipe: Settings = None,
+    calib: Calib = None,
+    eval: Eval = None,
+    labels: Labels = None,
+    input_shape: Shape = None,
+    target: Target = None,
+) -> None:
+    """Find where int8 breaks the model, why, and which pass fixes it."""
+    output = output or _named(model, "diagnosis")
+    with _working():
+        result = qsurgeon.diagnose(
+            model, recipe or (), output=output,
+            calib=calib, eval=eval, labels=labels, input_shape=input_shape, target=target,
+        )  # fmt: skip
+    _finish(result, output)
+
+
+@app.command()
+def verify(
+    a: Annotated[Path, Argument(metavar="A", help="An ONNX model, a .tflite, or a folder from apply.")],
+    b: Annotated[Path | None, Argument(metavar="[B]", help="Another of those.")] = None,
+    output: Output = None,
+    recipe: Settings = None,
+    calib: Calib = None,
+    eval: Eval = None,
+    labels: Labels = None,
+    input_shape: Shape = None,
+    pair: Annotated[
+        list[str] | None, Option(metavar="A_NAME=B_NAME", help="Tensors that correspond. Repeatable.")
+    ] = None,
+    layout: Annotated[
+        Literal["nhwc", "onnx"] | None, Option(help="Of a .tflite's 4-D tensors, if shapes do not show it.")
+    ] = None,
+) -> None:
+    """Compare two models on the same samples, or check one .tflite."""
+    output = output or _named(b or a, "verified")
+    with _working():
+        result = qsurgeon.verify(
+            a, b, recipe=recipe or (), pairs=pair or (), layout=layout, output=output,
+            calib=calib, eval=eval, labels=labels, input_shape=input_shape,
+        )  # fmt: skip
+    _finish(result, output)
+
+
+@app.command(context_settings={"allow_extra_args": True})
+def cut(
+    context: typer.Context,
+    model: ModelPath,
+    at: Annotated[list[str], Option(metavar="NAME...", help="The nodes or tensors to end at.")],
+    output: OutputFile = None,
+    input_shape: Shape = None,
+) -> None:
+    """Write the model up to some nodes or tensors."""
+    output = output or _named(model, "cut.onnx")
+    with _working():
+        result = qsurgeon.cut(model, [*at, *context.args], output=output, input_shape=input_shape)
+    terminal.show(result.to_json(), output)
+
+
+@app.command()
+def init(model: ModelPath, output: OutputFile = None, input_shape: Shape = None) -> None:
+    """Write a commented starter recipe for a model."""
+    output = output or Path(f"{model.stem}.yaml")
+    with _working():
+        result = qsurgeon.init(model, output=output, input_shape=input_shape)
+    terminal.show(result.to_json(), output)
+
+
+@app.command()
+def demo(output: Annotated[Path, Option("--output", "-o", metavar="DIR")] = Path("qsurgeon-demo")) -> None:
+    """Repair and score a small synthetic detector, offline."""
+    with _working():
+        result = qsurgeon.demo(output=output)
     _finish(result, output)
 
 

@@ -76,8 +76,8 @@ class Applied(Result):
         failures = []
         if found["total"]["clear"] and found["total"]["gain"] < 0:
             failures.append(
-                f"The result ({found['final']:.2f}) is clearly worse than no passes ({found['baseline']:.2f}). "
-                "Remove the passes whose gain is negative."
+                f"The result, {found['final']:.2f}, is clearly worse than {found['baseline']:.2f} with no "
+                "passes. Remove the passes whose gain is negative."
             )
         if limit is not None and (drop := found["float"] - found["final"]) > limit:
             failures.append(f"The result is {drop:.2f} points below float; --max-drop allows {limit:g}.")
@@ -94,6 +94,22 @@ class Applied(Result):
         graph = self.model.body if main.tail_name else self.model.whole()
         files = {name: data for made in self.artifacts.values() for name, data in made.files().items()}
         return {**files, "model.onnx": onnx_bytes(graph, self.model.metadata), **self.extras}
+
+    def figures(self) -> dict[str, Any]:
+        job, pipeline = self.job, self.job.pipeline
+        if job.judge is None or self.tflite is None:
+            return {}
+        # OpenCV and the tracer load only for a run that scored.
+        from qsurgeon.commands import figures
+
+        models = {}
+        runners: dict[str, Runner] = {"float": pipeline.reference}
+        if self.findings["baseline"] is not None and any(step.changed for step in self.steps):
+            models["no passes"] = pipeline.baseline.model
+            runners["no passes"] = deployed(pipeline.convert(pipeline.baseline), pipeline.baseline.model)
+        models["result"], runners["result"] = self.model, self._runner
+        traced = figures.errors_and_channels(job, models) if pipeline.format in INTEGER_FORMATS else {}
+        return {**traced, "predictions": figures.predictions(job.judge, runners)}
 
     def manifest(self) -> dict[str, Any]:
         pipeline, spec = self.job.pipeline, self.job.recipe.settings.input
@@ -197,14 +213,17 @@ def _add_format(result: Applied, format: str) -> Entry:
         step = pipeline.rewrite(job.recipe.passes, format)[-1]
         if format not in result.artifacts:
             content = pipeline.convert(step, format, check=True)
-            result.artifacts[format] = Artifact(step.model, content, pipeline.io, f"-{format}")
+            shared = onnx_bytes(step.model.tail) == onnx_bytes(result.model.tail)
+            suffix = f"-{format}"
+            result.artifacts[format] = Artifact(
+                step.model, content, pipeline.io, suffix, "" if shared else suffix
+            )
         made = result.artifacts[format]
         if made.content and job.judge:
             measured = job.measure(step, format, made.content)
             entry |= readings(measured) | change(job, measured.score, job.judge.float_score)
     except Refused as error:
         job.warnings.append(f"The {format} format could not be made. {error}")
-        result.artifacts.pop(format, None)
         return entry
     return entry | ({"file": made.name, "size": len(made.content)} if made.content else {})
 

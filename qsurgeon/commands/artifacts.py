@@ -21,6 +21,8 @@ class Artifact:
     io: str
     suffix: str = ""
     """What tells this format's files from the main ones."""
+    tail_suffix: str = ""
+    """Empty where the main tail serves this format too."""
 
     @property
     def name(self) -> str:
@@ -29,14 +31,14 @@ class Artifact:
     @property
     def tail_name(self) -> str | None:
         inside = self.io == "float" and self.content is not None
-        return f"tail{self.suffix}.onnx" if self.model.has_tail and not inside else None
+        return f"tail{self.tail_suffix}.onnx" if self.model.has_tail and not inside else None
 
     def files(self) -> dict[str, bytes]:
         files = {self.name: self.content} if self.content else {}
         if self.tail_name:
             files[self.tail_name] = onnx_bytes(self.model.tail)
             if self.content and (tail := lower_tail(self.model)):
-                files[f"tail{self.suffix}.tflite"] = tail
+                files[f"tail{self.tail_suffix}.tflite"] = tail
         return files
 
     def describe(self) -> dict[str, Any]:

@@ -21,6 +21,8 @@ from qsurgeon.scoring.score import Score
 from qsurgeon.scoring.tasks import TaskSpec
 from qsurgeon.tflite.run import deployed, latency, operator_counts
 
+InputShape = str | Sequence[int] | Sequence[str] | Mapping[str, Sequence[int]]
+
 
 class Options(TypedDict, total=False):
     """What the commands share. Each one that is not None overrides the recipe."""
@@ -28,7 +30,7 @@ class Options(TypedDict, total=False):
     calib: SampleSource | None
     eval: SampleSource | None
     labels: str | PathLike[str] | None
-    input_shape: str | Sequence[int] | Sequence[str] | Mapping[str, Sequence[int]] | None
+    input_shape: InputShape | None
     input: InputSpec | Mapping[str, Any] | None
     task: TaskSpec | Mapping[str, Any] | None
     io: str | None
@@ -99,6 +101,10 @@ class Job:
         return self._by_step[key]
 
 
+def model_name(model: Source) -> str:
+    return Path(model).name if isinstance(model, str | PathLike) else model.graph.name or "model"
+
+
 def input_files(model: Source, recipe: RecipeSource = ()) -> list[Path]:
     """The model and the recipe, where they are files."""
     return [Path(given) for given in (model, recipe) if isinstance(given, str | PathLike)]
@@ -144,5 +150,5 @@ def open_job(
         warnings += judge.warnings
     elif score and labels:
         warnings.append("The labels were not used, as there are no samples to score on. Give --eval.")
-    name = Path(model).name if isinstance(model, str | PathLike) else model.graph.name or "model"
+    name = model_name(model)
     return Job(name, recipe, pipeline, inputs, evaluation, judge, pipeline.notes + notes, warnings, held_back)

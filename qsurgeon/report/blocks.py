@@ -56,6 +56,8 @@ class Summary:
     """The few numbers at the top of the page."""
     chart: Json | None = None
     """The page's first chart, from `charts.bars`."""
+    figures: Json = field(default_factory=dict)
+    """Further figures for the page, where report.json holds their data."""
 
 
 def number(value: float | None, form: str = ".2f") -> str:

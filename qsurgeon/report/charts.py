@@ -100,7 +100,7 @@ def error_lines(series: Sequence[Json]) -> dict[str, Any] | None:
 
 
 def channel_bars(entry: Json, most: int = 128) -> dict[str, Any]:
-    """Each channel's range as a vertical bar. With too many channels, evenly spaced ones by size are shown."""
+    """Each channel's range as a vertical bar. Of too many channels, a spread of sizes is shown."""
     spans = list(enumerate(zip(entry["low"], entry["high"], strict=True)))
     if len(spans) > most:
         ranked = sorted(spans, key=lambda span: span[1][1] - span[1][0])

@@ -1,4 +1,4 @@
-"""The summaries of `diagnose`, `verify` and `cut`."""
+"""The summaries of `diagnose`, `verify`, `cut` and `init`."""
 
 from qsurgeon.report.blocks import MOST_ROWS, Block, Cell, Json, Lines, Summary, Table, number, plural
 from qsurgeon.report.charts import bars, level
@@ -29,7 +29,23 @@ def diagnosis(report: Json) -> Summary:
         "The stage at which the score falls tells a conversion bug, weight error and activation error apart."
     )
     chart = bars(levels, report["float"], f"{report['metric']} at each stage", caption) if levels else None
-    return Summary(headline + (f" Passes that fix them: {fixes}." if fixes else ""), blocks, chart=chart)
+    return Summary(
+        headline + (f" Passes that fix them: {fixes}." if fixes else ""), blocks, {}, chart, _figures(report)
+    )
+
+
+def _figures(report: Json) -> Json:
+    errors = [
+        {"label": label, "tone": tone, "points": [(row["tensor"], row[key]) for row in report["tensors"]]}
+        for key, label, tone in (
+            ("local", "made at the tensor", "after"),
+            ("accumulated", "accumulated", "before"),
+        )
+    ]
+    channels = [
+        {**entry, "label": f"step {entry['step']:.3g}", "tone": "before"} for entry in report["channels"]
+    ]
+    return {"errors": errors, "channels": channels}
 
 
 def verification(report: Json) -> Summary:
@@ -88,3 +104,19 @@ def excerpt(report: Json) -> Summary:
     rows = [{"Output": o["name"], "Shape": str(o["shape"]), "Type": o["dtype"]} for o in report["outputs"]]
     headline = f"Kept {plural(report['nodes'], 'node')} and removed {report['removed']}."
     return Summary(headline, [Table("", rows, ["Shape", "Type"])])
+
+
+def starter(report: Json) -> Summary:
+    doubts = [
+        {
+            "Key": entry["key"],
+            "Guess": "" if entry["value"] is None else str(entry["value"]),
+            "Check": entry["remark"],
+        }
+        for entry in report["settings"]
+        if not entry["sure"]
+    ]
+    headline = (
+        "Edit the lines marked CHECK before you use image files." if doubts else "Nothing is left open."
+    )
+    return Summary(headline, [Table("What the model does not settle", doubts, ["Guess", "Check"])])

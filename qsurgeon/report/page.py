@@ -20,9 +20,11 @@ def render(report: Json, figures: Json) -> str:
     )
     environment.tests["table"] = lambda block: isinstance(block, Table)
     environment.filters["plural"] = plural
+    summary = summarize(report)
+    figures = {**summary.figures, **figures}
     return environment.get_template("page.html").render(
         report=report,
-        summary=summarize(report),
+        summary=summary,
         errors=charts.error_lines(figures.get("errors", ())),
         channels=[charts.channel_bars(entry) for entry in figures.get("channels", ())],
         predictions=figures.get("predictions", ()),

@@ -26,7 +26,8 @@ def _passes(report: Json) -> Summary:
 
 def _option(option: Json) -> str:
     default = "required" if option["required"] else f"default {json.dumps(option['default'])}"
-    return f"{option['name']} ({'; '.join(filter(None, [' | '.join(option['choices']), default]))}): {option['help']}"
+    values = f"{' | '.join(option['choices'])}; " if option["choices"] else ""
+    return f"{option['name']} ({values}{default}): {option['help']}"
 
 
 _SUMMARIES: dict[str, Callable[[Json], Summary]] = {
@@ -34,5 +35,6 @@ _SUMMARIES: dict[str, Callable[[Json], Summary]] = {
     "diagnose": findings.diagnosis,
     "verify": findings.verification,
     "cut": findings.excerpt,
+    "init": findings.starter,
     "passes": _passes,
 }

@@ -49,7 +49,7 @@ def complain(message: str) -> None:
     Console(stderr=True).print(Text.assemble(("Error: ", "bold red"), message), soft_wrap=True)
 
 
-def show(report: Json, folder: Path | None = None) -> None:
+def show(report: Json, written: Path | None = None) -> None:
     console = Console()
     if not console.is_terminal:
         console.width = PIPE_WIDTH
@@ -65,8 +65,9 @@ def show(report: Json, folder: Path | None = None) -> None:
     console.print(Text(summary.headline, "bold"), soft_wrap=True)
     for failure in report.get("failures", ()):
         console.print(Text.assemble(("Failed: ", "bold red"), failure), soft_wrap=True)
-    if folder:
-        console.print(Text(f"Wrote {folder}. The full report is {folder / 'report.html'}"), soft_wrap=True)
+    if written:
+        page = f". The full report is {written / 'report.html'}" if written.is_dir() else ""
+        console.print(Text(f"Wrote {written}{page}"), soft_wrap=True)
 
 
 def _table(console: Console, block: Table) -> None:
