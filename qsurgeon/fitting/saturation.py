@@ -23,7 +23,8 @@ def needed(graph: Graph, tensor: str, depth: int = 6) -> Bounds:
         users = tuple(user for user in users if user is not gate.product)
     lows, highs = zip(*(_needed_by(graph, user, tensor, depth) for user in users), strict=True)
     low, high = np.min(np.broadcast_arrays(*lows), 0), np.max(np.broadcast_arrays(*highs), 0)
-    return low, EVERYTHING[1] if gate else high
+    # The grid's end may be rounded inwards, and a gate that is left ajar leaks at every flat element.
+    return (low * 1.03, EVERYTHING[1]) if gate else (low, high)
 
 
 def _needed_by(graph: Graph, node: Node, tensor: str, depth: int) -> Bounds:
