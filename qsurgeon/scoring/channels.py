@@ -10,7 +10,7 @@ from qsurgeon.graph.ir import Array
 from qsurgeon.scoring.decoders import Size
 from qsurgeon.scoring.metrics import channel_axis
 
-Kind = Literal["confidence", "scores", "boxes", "values", "ranking", "indices"]
+Kind = Literal["confidence", "scores", "boxes", "points", "values", "ranking", "indices"]
 
 
 class Group(NamedTuple):
@@ -72,6 +72,10 @@ def find_layout(values: Sequence[Array], size: Size) -> Layout:
 
     boxes = dense and _starts_with_boxes(some)
     claim("boxes", (np.arange(len(low)) < 4) & boxes)
+    if boxes:  # keypoints follow their box across the image
+        with np.errstate(invalid="ignore", divide="ignore"):
+            standard = (some - some.mean(0)) / some.std(0)
+        claim("points", (standard.T @ standard[:, :2]).max(1) > 0.9 * len(some))
     unit = free & (low >= 0) & (high <= 1)
     if not dense and unit.mean() > 0.5 and not unit.all():  # too few values to tell logits by their range
         unit &= high.max() > 30
@@ -79,7 +83,10 @@ def find_layout(values: Sequence[Array], size: Size) -> Layout:
     scores = unit | logits
     if dense and scores.any():
         odds = np.where(logits, sigmoid(some), some)
-        groups += _confidence(odds, np.flatnonzero(scores))
+        channels = _confidence(odds, np.flatnonzero(scores))
+        groups += [Group("confidence", channels)] * bool(len(channels))
+        if len(channels) == 1:  # the best of several says nothing of the rest, so those are judged again
+            free[channels] = False
     claim("scores", scores)
     # Channels are alike unless an eightfold gap in size parts them.
     peak = np.maximum(np.maximum(-low, high), 1e-30)
@@ -114,11 +121,9 @@ def _starts_with_boxes(table: Array) -> bool:
     return bool((even & pixels_or_fractions).all() and (table[:, 2:4] > 0).mean() > 0.98)
 
 
-def _confidence(odds: Array, scores: Array) -> list[Group]:
+def _confidence(odds: Array, scores: Array) -> Array:
     """The scores that are near zero on the background: an objectness if there is one, else the classes."""
     quiet = np.median(odds[:, scores], 0)
-    if len(scores) > 1 and np.median(odds[:, scores[1:]].max(1)) > max(0.05, 10 * quiet[0]) > quiet[0]:
-        channels = scores[:1] if quiet[0] < 0.01 else scores[quiet < 0.1]
-    else:
-        channels = scores[quiet < 0.1]
-    return [Group("confidence", channels)] if len(channels) else []
+    if len(scores) > 1 and np.median(odds[:, scores[1:]].max(1)) > max(0.05, 10 * quiet[0]):
+        return scores[:1]
+    return scores[quiet < 0.1]

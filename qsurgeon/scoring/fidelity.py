@@ -13,7 +13,7 @@ import numpy as np
 from qsurgeon.graph.ir import Array
 from qsurgeon.graph.runtime import Tensors
 from qsurgeon.scoring.channels import Group, Kind, Layout, as_table, find_layout, sigmoid
-from qsurgeon.scoring.decoders import Detections, Misfit, Size, box_iou, corners, nms
+from qsurgeon.scoring.decoders import Detections, Misfit, Size, area, box_iou, corners, nms
 from qsurgeon.scoring.metrics import Metric
 from qsurgeon.scoring.tasks import TaskSpec
 
@@ -21,7 +21,9 @@ CONFIDENT_CELLS = 128
 PLAIN_VALUES = 65536
 QUIET = 1e-4
 """The least signal of a sample's scores, so that an output which finds nothing is not judged on noise."""
-POOLED = ("confidence", "scores", "boxes")
+POINT_TOLERANCE = 0.1
+"""A keypoint is lost when it moves by this share of its box's side."""
+POOLED = ("confidence", "scores", "boxes", "points")
 """These have one unit in every output, so a level that sees few objects counts for little."""
 FINAL = TaskSpec(kind="detection", decoder="nms")
 Sums = tuple[float, float]
@@ -133,6 +135,10 @@ def _compare(group: Group, layout: Layout, rows: Array, expected: Array, weights
     if group.kind == "boxes":
         iou = box_iou(a, b) if layout.corners else box_iou(corners(a), corners(b))
         return _box_error(np.where((a == b).all(1), 1, iou), weights)
+    if group.kind == "points":
+        boxes = expected[:, :4] if layout.corners else corners(expected)
+        slip = np.square(a - b).mean(1) / (POINT_TOLERANCE**2 * np.abs(area(boxes)) + 1e-12)
+        return float(np.minimum(slip, 1) @ weights), float(weights.sum()) + QUIET
     if group.kind == "values":
         signal = _energy(b - layout.centre[group.channels], weights) + 1e-3 * _energy(b, weights)
         return _energy(a - b, weights), signal

@@ -1,6 +1,6 @@
 """A score, and the paired bootstrap interval of the difference between two."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ class Difference:
         return self.interval[0] > 0 or self.interval[1] < 0
 
     def to_json(self) -> dict[str, Any]:
-        return {**asdict(self), "clear": self.clear}
+        return {"gain": self.gain, "interval": list(self.interval), "clear": self.clear}
 
 
 def resamples(groups: list[int]) -> Array:
