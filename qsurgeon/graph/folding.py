@@ -45,7 +45,40 @@ def _copy(source: Graph, graph: Graph) -> None:
         if node.op == "If" and (condition := graph.value(node, 0)) is not None:
             _inline(node, node.attrs["then_branch" if condition.item() else "else_branch"], graph)
         else:
-            _place(node, graph)
+            for part in _exact_pools(node, graph) if node.attrs.get("ceil_mode") else [node]:
+                _place(part, graph)
+
+
+def _exact_pools(node: Node, graph: Graph) -> list[Node]:
+    """Runtimes drop a last window that starts past the image, but older opsets infer a shape with it.
+
+    Along such an axis rounding down gives the true size. A pool is separable, so axes may differ in that.
+    """
+    kernel, kind = node.attrs["kernel_shape"], graph.types[node.inputs[0]]
+    if not kind.static or node.attrs.get("auto_pad", "NOTSET") != "NOTSET":
+        return [node]
+    count, sizes = len(kernel), np.array(graph.shape(node.inputs[0])[2:])
+    strides, dilations = (np.array(node.attrs.get(key, [1] * count)) for key in ("strides", "dilations"))
+    before, after = np.reshape(node.attrs.get("pads", [0, 0] * count), (2, count))
+    travel = sizes + before + after - (np.array(kernel) - 1) * dilations - 1
+    outside = -(-travel // strides) * strides >= sizes + before
+    if not outside.any():
+        return [node]
+    if (outside | (travel % strides == 0)).all():
+        return [replace(node, attrs={**node.attrs, "ceil_mode": 0})]
+
+    def along(axes: Array, source: str, outputs: tuple[str, ...], ceil_mode: int) -> Node:
+        window = {
+            "kernel_shape": np.where(axes, kernel, 1).tolist(),
+            "strides": np.where(axes, strides, 1).tolist(),
+            "pads": [*(before * axes).tolist(), *(after * axes).tolist()],
+        }
+        return replace(
+            node, inputs=(source,), outputs=outputs, attrs={**node.attrs, **window, "ceil_mode": ceil_mode}
+        )
+
+    partial = graph.fresh(f"{node.output}/partial")
+    return [along(outside, node.inputs[0], (partial,), 0), along(~outside, partial, node.outputs, 1)]
 
 
 def _inline(node: Node, branch: onnx.GraphProto, graph: Graph) -> None:

@@ -2,7 +2,10 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import onnx
@@ -11,15 +14,23 @@ import onnx.version_converter
 
 from qsurgeon.errors import Refused, suggestion
 from qsurgeon.graph.folding import fold
-from qsurgeon.graph.ir import OPSET, UNKNOWN, Graph, Shape
+from qsurgeon.graph.ir import OPSET, UNKNOWN, Graph, Shape, TensorType
 from qsurgeon.graph.model import Model
 from qsurgeon.graph.ops import ARITHMETIC, LEARNED, POOLS, UNARY
 from qsurgeon.graph.proto import from_proto
-from qsurgeon.graph.reading import OLDEST_OPSET, Source, is_quantized, opset_of, read_model
+from qsurgeon.graph.reading import OLDEST_OPSET, Source, in_running_order, is_quantized, opset_of, read_model
 from qsurgeon.graph.runtime import RUNTIME_ERRORS, Session, Tensors, check_equal, noise
 from qsurgeon.graph.spelling import respell
 
-__all__ = ["Intake", "channels_first", "intake", "is_quantized", "read_model", "stable_outputs"]
+__all__ = [
+    "Intake",
+    "channels_first",
+    "fixed_input_shapes",
+    "intake",
+    "is_quantized",
+    "read_model",
+    "stable_outputs",
+]
 
 InputShapes = Sequence[int] | Mapping[str, Sequence[int]] | None
 DISCONTINUOUS = (
@@ -43,8 +54,10 @@ def intake(source: Source, input_shapes: InputShapes = None, sample: Tensors | N
     if is_quantized(proto):
         raise Refused("The model is already quantized. Give the float model that it was made from.")
     notes: list[str] = []
-    exported = from_proto(_upgrade(proto))
-    original = fold(exported, _input_shapes(exported, input_shapes, notes))
+    runnable = _runnable(in_running_order(proto), notes)
+    exported = from_proto(_upgrade(runnable))
+    _check_types(exported)
+    original = fold(exported, fixed_input_shapes(exported, input_shapes, notes))
     body = original.copy()
     respell(body)
     halves = any(t.data_type == onnx.TensorProto.FLOAT16 for t in proto.graph.initializer) or any(
@@ -54,7 +67,7 @@ def intake(source: Source, input_shapes: InputShapes = None, sample: Tensors | N
     halves = halves or any(exported.types[name].dtype == np.float16 for name in exported.inputs)
     if halves:
         notes.append("The model uses float16, which was widened to float32.")
-    _check(proto, exported, body, sample or noise(body), tolerance=5e-2 if halves else 2e-3)
+    _check(runnable, exported, body, sample or _made_up(body), tolerance=5e-2 if halves else 2e-3)
     metadata = {entry.key: entry.value for entry in proto.metadata_props}
     return Intake(
         Model.of(body, metadata), original, notes, hashlib.sha256(proto.SerializeToString()).hexdigest()
@@ -94,6 +107,48 @@ def stable_outputs(graph: Graph) -> list[str]:
     return [name for name in dict.fromkeys([*graph.outputs, *frontier]) if name not in unstable]
 
 
+@cache
+def _newest_opset() -> int:
+    """The onnx package defaults to an opset that ONNX Runtime may not have caught up with."""
+    for opset in range(onnx.defs.onnx_opset_version(), OPSET, -1):
+        graph = Graph(opset)
+        graph.outputs = [graph.add("Relu", [graph.add_input("x", TensorType((1,), np.dtype("f4")))], "y")]
+        with suppress(*RUNTIME_ERRORS):
+            Session(graph)
+            return opset
+    return OPSET
+
+
+def _runnable(model: onnx.ModelProto, notes: list[str]) -> onnx.ModelProto:
+    """The model with versions that ONNX Runtime accepts. A node that needs a newer one is refused later."""
+    opset = opset_of(model) or 0
+    readable = opset if opset <= OPSET else min(opset, _newest_opset())
+    ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", max(readable, OPSET))])
+    if readable == opset and model.ir_version <= max(ir_version, 10):
+        return model
+    copy = deepcopy(model)
+    copy.ir_version = ir_version
+    for entry in copy.opset_import:
+        if entry.domain in ("", "ai.onnx") and readable != opset:
+            entry.version = readable
+            notes.append(f"Opset {opset} was read as {readable}, the newest that ONNX Runtime runs.")
+    return copy
+
+
+def _check_types(graph: Graph) -> None:
+    for name in (*graph.inputs, *graph.outputs):
+        # NumPy counts bfloat16, float8 and int4 as user-defined.
+        if name in graph.types and ((dtype := graph.types[name].dtype).isbuiltin == 2 or dtype.kind == "O"):
+            raise Refused(
+                f"'{name}' has the type {dtype.name}. Export the model with float32 at its boundary."
+            )
+
+
+def _made_up(graph: Graph) -> Tensors:
+    """Noise, but ones for sizes and counts, which a model may divide by."""
+    return {n: np.ones_like(v) if v.dtype.kind == "i" else np.asarray(v) for n, v in noise(graph).items()}
+
+
 def _upgrade(model: onnx.ModelProto) -> onnx.ModelProto:
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
@@ -128,7 +183,7 @@ def _without_declared_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
     return copy
 
 
-def _input_shapes(graph: Graph, given: InputShapes, notes: list[str]) -> dict[str, Shape]:
+def fixed_input_shapes(graph: Graph, given: InputShapes, notes: list[str]) -> dict[str, Shape]:
     if given is not None and not isinstance(given, Mapping):
         fitting = [n for n in graph.inputs if len(graph.types[n].shape or given) == len(given)]
         if len(graph.inputs) > 1 and len(fitting) != 1:
@@ -177,7 +232,7 @@ def _check(proto: onnx.ModelProto, exported: Graph, body: Graph, feed: Tensors, 
         expected = Session(reference, optimize=False)(
             {n: v.astype(exported.types[n].dtype) for n, v in feed.items()}
         )
-    except RUNTIME_ERRORS as error:
+    except (*RUNTIME_ERRORS, RuntimeError) as error:
         raise Refused(f"ONNX Runtime cannot run the model: {error}") from None
     check_equal(
         {n: expected[n] for n in names}, Session(body, names, optimize=False)(feed), "Intake", tolerance

@@ -1,5 +1,7 @@
 """Reading an ONNX file, and refusing the ones that cannot be used."""
 
+from copy import deepcopy
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 import onnx
@@ -29,6 +31,34 @@ def read_model(source: Source) -> onnx.ModelProto:
     if not model.graph.output or opset_of(model) is None:
         raise Refused(f"{label} is not a whole ONNX model: it has no outputs or no opset. Export it again.")
     return model
+
+
+def in_running_order(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model, or a copy with its nodes sorted. Refuses one in which a tensor has no source, or two."""
+    graph = model.graph
+    makers = {value.name: -1 for value in (*graph.input, *graph.initializer)} | {"": -1}
+    for index, node in enumerate(graph.node):
+        for name in filter(None, node.output):
+            if makers.setdefault(name, index) != index:
+                raise Refused(f"The model defines '{name}' twice. Export it again.")
+    for name in (
+        *(name for node in graph.node for name in node.input),
+        *(value.name for value in graph.output),
+    ):
+        if name not in makers:
+            raise Refused(f"The model uses '{name}', which nothing computes. Export it again.")
+    needs = {index: [makers[name] for name in node.input] for index, node in enumerate(graph.node)}
+    if all(maker < index for index, before in needs.items() for maker in before):
+        return model
+    try:
+        order = [index for index in TopologicalSorter(needs).static_order() if index >= 0]
+    except CycleError as error:
+        name = graph.node[error.args[1][0]].output[0]
+        raise Refused(f"In the model, '{name}' depends on itself. Export it again.") from None
+    copy = deepcopy(model)
+    del copy.graph.node[:]
+    copy.graph.node.extend(graph.node[index] for index in order)
+    return copy
 
 
 def opset_of(model: onnx.ModelProto) -> int | None:

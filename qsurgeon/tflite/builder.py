@@ -15,7 +15,7 @@ from qsurgeon.tflite.program import COPYING, FLOAT, Operator, Program, Tensor, V
 from qsurgeon.tflite.targets import Target
 
 MAX_RANK = 5
-NO_INT16 = ("DEPTH_TO_SPACE", "HARD_SWISH", "PRELU", "SPACE_TO_DEPTH", "TILE")
+NO_INT16 = ("DEPTH_TO_SPACE", "ELU", "HARD_SWISH", "PRELU", "SPACE_TO_DEPTH", "TILE")
 
 
 class Unsupported(Exception):
@@ -142,6 +142,8 @@ class Builder:
         **options: Any,
     ) -> Tensor:
         """Add an operator. An array among its inputs becomes a constant."""
+        if self.bits == 16 and code in NO_INT16:
+            raise Unsupported(f"TFLite's {code} has no int16 kernel")
         operands = [
             x if isinstance(x, Tensor) else Tensor.constant(f"{self.result}/{code.lower()}:{index}", x)
             for index, x in enumerate(inputs)
@@ -191,13 +193,11 @@ class Builder:
         """Add (before, after) to some of the tensor's axes. A negative number crops."""
         widths = int32([pads.get(axis, (0, 0)) for axis in range(len(tensor.shape))])
         cut, widths = np.maximum(-widths, 0), np.maximum(widths, 0)
-        tensor = self.crop(tensor, {a: (cut[a, 0], tensor.shape[a] - cut[a].sum()) for a in pads})
-        if not widths.any():
-            return tensor
-        shape = np.add(tensor.shape, widths.sum(1)).tolist()
-        if fill == 0:
-            return self.emit("PAD", [tensor, widths], shape)
-        return self.emit("PADV2", [tensor, widths, np.array(fill, tensor.dtype)], shape)
+        if widths.any():
+            shape = np.add(tensor.shape, widths.sum(1)).tolist()
+            value = [np.array(fill, tensor.dtype)] if fill else []
+            tensor = self.emit("PADV2" if fill else "PAD", [tensor, widths, *value], shape)
+        return self.crop(tensor, {a: (cut[a, 0], tensor.shape[a] - cut[a].sum()) for a in pads})
 
     def take(self, tensor: Tensor, axis: int, indices: Array) -> Tensor:
         """Pick constant indices along one of the tensor's axes."""

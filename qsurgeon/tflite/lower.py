@@ -7,6 +7,7 @@ import numpy as np
 from qsurgeon.errors import Refused
 from qsurgeon.graph.ir import Graph, Node
 from qsurgeon.graph.ops import MOVES
+from qsurgeon.graph.spelling import RESPELLED
 from qsurgeon.tflite import operators  # noqa: F401 (fills RULES)
 from qsurgeon.tflite.builder import RULES, Builder, Unsupported, int32
 from qsurgeon.tflite.layout import NHWC, Layout
@@ -27,6 +28,8 @@ def lower(graph: Graph, target: Target, *, bits: int, channels_last: Collection[
         )
     program = builder.program
     for name in graph.outputs:
+        if 0 in graph.shape(name):
+            raise Refused(f"Output '{name}' is empty, and a .tflite file cannot hold that. Remove it.")
         builder.node, builder.result = graph.producer(name), name
         tensor = builder.get(builder.value(name))
         if tensor.data is not None or tensor in (*program.inputs.values(), *program.outputs.values()):
@@ -79,6 +82,8 @@ def _is_static(graph: Graph, name: str) -> bool:
 
 def _check(builder: Builder, node: Node) -> None:
     graph = builder.graph
+    if node.op in RESPELLED:
+        raise Unsupported(f"this form of it is not lowered; others become: {RESPELLED[node.op].rstrip('.')}")
     if node.op not in RULES or node.domain not in ("", "ai.onnx"):
         raise Unsupported("there is no lowering for this operator")
     if builder.bits and not RULES[node.op].integer:

@@ -140,7 +140,7 @@ def _tidl(op: Operator) -> Iterator[str]:
 
 
 def _micro(op: Operator) -> Iterator[str]:
-    if op.code in ("DIV", "LOG", "SQRT") and op.output.quantization:
+    if op.code in ("EXP", "LOG", "SQRT") and op.output.quantization:
         yield "its kernel takes only float32"
     if op.code in ("CONV_2D", "FULLY_CONNECTED") and op.inputs[1].quantization and not op.output.quantization:
         yield "it has no kernels for float activations with int8 weights"

@@ -4,6 +4,7 @@ import numpy as np
 
 from qsurgeon.graph.ir import Graph, Node, Operand, ints, scalar
 from qsurgeon.graph.ops import along_channels
+from qsurgeon.graph.spelling.shapes import extras_used
 
 
 def hard_sigmoid(graph: Graph, z: str, output: str, alpha: float = 1 / 6, beta: float = 0.5) -> str:
@@ -80,9 +81,58 @@ def _normalize(graph: Graph, x: str, axes: range, node: Node) -> str:
     centred = graph.add("Sub", [x, graph.add("ReduceMean", [x, along], f"{name}/mean")], f"{name}/centred")
     square = graph.add("Mul", [centred, centred], f"{name}/square")
     variance = graph.add("ReduceMean", [square, along], f"{name}/variance")
-    padded = graph.add("Add", [variance, scalar(node.attrs.get("epsilon", 1e-5))], f"{name}/padded")
+    return _by_root(graph, centred, variance, node.attrs.get("epsilon", 1e-5), name)
+
+
+def _by_root(graph: Graph, x: str, square: str, epsilon: float, name: str) -> str:
+    """`x / sqrt(square + epsilon)`."""
+    padded = graph.add("Add", [square, scalar(epsilon)], f"{name}/padded")
     factor = graph.add("Reciprocal", [graph.add("Sqrt", [padded], f"{name}/deviation")], f"{name}/factor")
-    return graph.add("Mul", [centred, factor], f"{name}/unit")
+    return graph.add("Mul", [x, factor], f"{name}/unit")
+
+
+def _rms_norm(graph: Graph, node: Node) -> None:
+    (x, scale), name = node.inputs, node.output
+    rank = len(graph.shape(x))
+    along = ints(*range(node.attrs.get("axis", -1) % rank, rank))
+    square = graph.add("ReduceMean", [graph.add("Mul", [x, x], f"{name}/square"), along], f"{name}/mean")
+    graph.define(name, "Mul", [_by_root(graph, x, square, node.attrs.get("epsilon", 1e-5), name), scale])
+
+
+def _lp_norm(graph: Graph, node: Node) -> None:
+    if node.attrs.get("p", 2) == 2:
+        x, name, along = node.inputs[0], node.output, ints(node.attrs.get("axis", -1))
+        total = graph.add("ReduceSum", [graph.add("Mul", [x, x], f"{name}/square"), along], f"{name}/total")
+        graph.define(name, "Identity", [_by_root(graph, x, total, 1e-30, name)])  # zeros stay zeros
+
+
+def _local_norm(graph: Graph, node: Node) -> None:
+    """LRN with the usual exponents: s^-0.75 is r * sqrt(r) for r = 1 / sqrt(s)."""
+    x, name, size, beta = node.inputs[0], node.output, node.attrs["size"], node.attrs.get("beta", 0.75)
+    if beta not in (0.5, 0.75):
+        return
+    shape, pads = graph.shape(x), [(size - 1) // 2, 0, size // 2, 0]
+    square = graph.add("Mul", [x, x], f"{name}/square")
+    rows = graph.add("Reshape", [square, ints(shape[0], 1, shape[1], -1)], f"{name}/rows")
+    mean = graph.add(
+        "AveragePool", [rows], f"{name}/mean", kernel_shape=[size, 1], pads=pads, count_include_pad=1
+    )
+    mean = graph.add("Reshape", [mean, ints(*shape)], f"{name}/planes")
+    energy = graph.add("Mul", [mean, scalar(node.attrs.get("alpha", 1e-4))], f"{name}/energy")
+    result = _by_root(graph, x, energy, node.attrs.get("bias", 1.0), name)
+    if beta == 0.75 and (product := graph.producer(result)):
+        result = graph.add("Mul", [result, graph.add("Sqrt", product.inputs[1:], f"{name}/root")], name)
+    graph.define(name, "Identity", [result])
+
+
+def _softplus(graph: Graph, node: Node) -> None:
+    """relu(z) + log(1 + exp(-|z|)), in which nothing overflows."""
+    z, name = node.inputs[0], node.output
+    decay = graph.add(
+        "Exp", [graph.add("Neg", [graph.add("Abs", [z], f"{name}/abs")], f"{name}/neg")], f"{name}/exp"
+    )
+    bump = graph.add("Log", [graph.add("Add", [decay, scalar(1)], f"{name}/sum")], f"{name}/log")
+    graph.define(name, "Add", [graph.add("Relu", [z], f"{name}/relu"), bump])
 
 
 def _affine(graph: Graph, output: str, x: str, scale: Operand, shift: Operand) -> None:
@@ -90,7 +140,7 @@ def _affine(graph: Graph, output: str, x: str, scale: Operand, shift: Operand) -
 
 
 def _layer_norm(graph: Graph, node: Node) -> None:
-    if not any(graph.consumers(name) or name in graph.outputs for name in node.outputs[1:]):
+    if not extras_used(graph, node):
         x, scale, shift = (*node.inputs, "")[:3]
         rank = len(graph.shape(x))
         unit = _normalize(graph, x, range(node.attrs.get("axis", -1) % rank, rank), node)
@@ -194,11 +244,14 @@ COMPOSITE = {
     "HardSwish": _hard_swish,
     "InstanceNormalization": _group_norm,
     "LayerNormalization": _layer_norm,
+    "LpNormalization": _lp_norm,
+    "LRN": _local_norm,
     "Mean": _sum,
     "Mish": _mish,
     "ReduceL2": _reduce_l2,
+    "RMSNormalization": _rms_norm,
     "Sum": _sum,
     "Swish": _swish,
     "Tanh": _tanh,
 }
-RULES = {"Clip": _clip, "Div": _div, "Pow": _pow, "PRelu": _prelu, "Sub": _sub}
+RULES = {"Clip": _clip, "Div": _div, "Pow": _pow, "PRelu": _prelu, "Softplus": _softplus, "Sub": _sub}

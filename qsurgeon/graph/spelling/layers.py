@@ -1,17 +1,20 @@
 """Convolutions, pools and matrix products, with every attribute stated."""
 
+import re
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from qsurgeon.graph.ir import Graph, Node, Operand, ints
+from qsurgeon.graph.spelling.shapes import extras_used
 
 
 def _window(graph: Graph, node: Node) -> None:
     x, weight = node.inputs[0], graph.value(node, 1)
     sizes, pool = graph.shape(x)[2:], node.op.endswith("Pool")
-    if len(sizes) > 2 or len(node.outputs) > 1 or (not pool and weight is None):
+    if len(sizes) > 2 or extras_used(graph, node) or (not pool and weight is None):
         return
     ones = [1] * len(sizes)
     attrs: dict[str, Any] = {"strides": ones, "dilations": ones, "pads": [0, 0] * len(sizes), **node.attrs}
@@ -27,6 +30,9 @@ def _window(graph: Graph, node: Node) -> None:
     }
     attrs = {**defaults.get(node.op, {"ceil_mode": 0, "count_include_pad": 0}), **attrs}
     _state_pads(attrs, sizes, graph.shape(node.output)[2:], node.op == "ConvTranspose")
+    if node.op == "AveragePool" and tuple(attrs["kernel_shape"]) == sizes and not any(attrs["pads"]):
+        _global_pool(graph, node)
+        return
     if len(sizes) == 2:
         graph.define(node.output, node.op, [x, *operands], **attrs)
         return
@@ -55,7 +61,7 @@ def _state_pads(attrs: dict[str, Any], before: Sequence[int], after: Sequence[in
 
 def _global_pool(graph: Graph, node: Node) -> None:
     axes = ints(*range(2, len(graph.shape(node.output))))
-    op = "ReduceMean" if node.op == "GlobalAveragePool" else "ReduceMax"
+    op = "ReduceMean" if node.op.endswith("AveragePool") else "ReduceMax"
     graph.define(node.output, op, [node.inputs[0], axes], keepdims=1)
 
 
@@ -90,6 +96,43 @@ def _matmul(graph: Graph, node: Node) -> None:
     graph.define(node.output, "Reshape", [result, ints(*graph.shape(node.output))])
 
 
+def _einsum(graph: Graph, node: Node) -> None:
+    """A product of two tensors is a batch of matrix products, once their axes are sorted by role."""
+    match = re.fullmatch(r"(\w+),(\w+)->(\w+)", node.attrs["equation"].replace(" ", ""))
+    if not match or any(len(set(term)) < len(term) for term in match.groups()):
+        return
+    left, right, result = match.groups()
+    sizes = set(zip(left + right, (n for name in node.inputs for n in graph.shape(name)), strict=True))
+    size = dict(sizes)
+    if len(size) < len(sizes) or not set(left) ^ set(right) <= set(result):
+        return
+    batch = [index for index in result if index in left and index in right]
+    rows, columns = ([i for i in term if i not in other] for term, other in ((left, right), (right, left)))
+    summed = [index for index in left if index not in result]
+
+    def matrices(name: str, term: str, *groups: list[str]) -> str:
+        order = [term.index(index) for group in groups for index in group]
+        shape = ints(*(prod(size[index] for index in group) for group in groups))
+        if name in graph.constants:
+            return graph.add_constant(
+                f"{name}/matrices", graph.constants[name].transpose(order).reshape(shape)
+            )
+        return graph.add(
+            "Reshape",
+            [graph.add("Transpose", [name], f"{name}/sorted", perm=order), shape],
+            f"{name}/matrices",
+        )
+
+    factors = [
+        matrices(node.inputs[0], left, batch, rows, summed),
+        matrices(node.inputs[1], right, batch, summed, columns),
+    ]
+    product, indices = graph.add("MatMul", factors, f"{node.output}/product"), [*batch, *rows, *columns]
+    split = graph.add("Reshape", [product, ints(*map(size.__getitem__, indices))], f"{node.output}/split")
+    graph.define(node.output, "Transpose", [split], perm=[indices.index(index) for index in result])
+
+
+COMPOSITE = {"Einsum": _einsum}
 RULES = {
     "AveragePool": _window,
     "Conv": _window,

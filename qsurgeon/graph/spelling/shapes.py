@@ -7,6 +7,11 @@ from qsurgeon.graph.ir import Array, Graph, Node, ints
 from qsurgeon.graph.ops import REDUCTIONS
 
 
+def extras_used(graph: Graph, node: Node) -> bool:
+    """Whether anything reads the outputs after the first, such as a mask or indices."""
+    return any(graph.consumers(name) or name in graph.outputs for name in node.outputs[1:])
+
+
 def _reshape(graph: Graph, node: Node) -> None:
     if 0 not in graph.shape(node.output):
         graph.define(node.output, "Reshape", [node.inputs[0], ints(*graph.shape(node.output))])
@@ -67,8 +72,7 @@ def _cast(graph: Graph, node: Node) -> None:
 
 def _dropout(graph: Graph, node: Node) -> None:
     training = graph.value(node, 2)
-    used = any(graph.consumers(name) or name in graph.outputs for name in node.outputs[1:])
-    if graph.variables(node) == [node.inputs[0]] and not training and not used:
+    if graph.variables(node) == [node.inputs[0]] and not training and not extras_used(graph, node):
         graph.define(node.output, "Identity", node.inputs[:1])
 
 

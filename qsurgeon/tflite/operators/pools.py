@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from qsurgeon.graph.ir import Array, Node
-from qsurgeon.tflite.builder import Builder, Unsupported, int32, lowers
+from qsurgeon.tflite.builder import Builder, Unsupported, lowers
 from qsurgeon.tflite.layout import CHANNELS_LAST
 from qsurgeon.tflite.operators.convolutions import convolve
 from qsurgeon.tflite.operators.windows import (
@@ -33,7 +33,7 @@ def _operands(builder: Builder, node: Node) -> tuple[Tensor, list[Window]]:
     return image, windows(node, image.shape[1:3], builder.graph.shape(node.output)[2:], node.attrs["pads"])
 
 
-def _pool(builder: Builder, code: str, image: Tensor, padding: int, paths: Sequence[Window]) -> Tensor:
+def pool(builder: Builder, code: str, image: Tensor, padding: int, paths: Sequence[Window]) -> Tensor:
     down, across = paths
     return builder.emit(
         code,
@@ -52,15 +52,13 @@ def max_pool(builder: Builder, node: Node) -> None:
     """MAX_POOL_2D: any padding and `ceil_mode`, no dilation or indices. Padding that is not SAME holds the
     lowest value of the input's grid."""
     image, paths = _operands(builder, node)
-    builder.define(
-        _pool(builder, "MAX_POOL_2D", *padded(builder, image, paths, LOWEST), paths), CHANNELS_LAST
-    )
+    builder.define(pool(builder, "MAX_POOL_2D", *padded(builder, image, paths, LOWEST), paths), CHANNELS_LAST)
 
 
 @lowers("AveragePool")
 def average_pool(builder: Builder, node: Node) -> None:
-    """AVERAGE_POOL_2D, MEAN if global, or the equal depthwise convolution for XNNPACK: any padding,
-    `ceil_mode` and `count_include_pad`, no dilation."""
+    """AVERAGE_POOL_2D, or the equal depthwise convolution for XNNPACK: any padding,
+    `ceil_mode` and `count_include_pad`, no dilation. One over the whole image becomes ReduceMean."""
     image, paths = _operands(builder, node)
     pads = node.attrs["pads"] if node.attrs["count_include_pad"] else (0, 0, 0, 0)
     cells = np.outer(*(_counts(path, pads[a], pads[a + 2]) for a, path in enumerate(paths)))
@@ -68,15 +66,13 @@ def average_pool(builder: Builder, node: Node) -> None:
     kernel, padding = (paths[0].extent, paths[1].extent), builtin_padding(paths)
     area, channels = kernel[0] * kernel[1], image.shape[3]
     fast = not builder.likes("AVERAGE_POOL_2D")
-    if padding == VALID and kernel == image.shape[1:3]:
-        result = builder.emit("MEAN", [image, int32([1, 2])], (image.shape[0], 1, 1, channels), keepDims=True)
-    elif fast and area <= FAST_TAPS and (cells == area).all():
+    if fast and area <= FAST_TAPS and (cells == area).all():
         weight = np.full((channels, 1, *kernel), 1 / area, np.float32)
         result = convolve(builder, image, weight, np.zeros(channels, np.float32), paths)
     elif padding is not None and (cells == inside).all():
-        result = _pool(builder, "AVERAGE_POOL_2D", image, padding, paths)
+        result = pool(builder, "AVERAGE_POOL_2D", image, padding, paths)
     else:
-        result = _pool(builder, "AVERAGE_POOL_2D", pad_image(builder, image, paths), VALID, paths)
+        result = pool(builder, "AVERAGE_POOL_2D", pad_image(builder, image, paths), VALID, paths)
         if (cells != area).any():
             correction = (area / cells).astype(np.float32)[None, :, :, None]
             result = builder.emit("MUL", [result, correction], result.shape)

@@ -11,6 +11,9 @@ from qsurgeon.graph.runtime import Session
 from qsurgeon.tflite.builder import Builder, Unsupported, int32, lowers
 from qsurgeon.tflite.layout import Frame
 from qsurgeon.tflite.operators.activations import real
+from qsurgeon.tflite.operators.pools import pool
+from qsurgeon.tflite.operators.windows import Window, pad_image
+from qsurgeon.tflite.program import VALID
 
 PLACEMENTS = ((False, False), (False, True), (True, False))
 """TFLite's choices of (align_corners, half_pixel_centers)."""
@@ -33,6 +36,13 @@ def resize(builder: Builder, node: Node) -> None:
         builder.alias(value)
         return
     if frame := _image_frame(builder.order(value), list(places)):
+        if len(places) == 2 and not builder.target.xnnpack and all(map(_halves, places.values())):
+            image = builder.get(value, frame)  # accelerators resize only upward
+            paths = [Window(image.shape[a], frame.shape(shape)[a], 2, 2, 0) for a in (1, 2)]
+            builder.define(
+                pool(builder, "AVERAGE_POOL_2D", pad_image(builder, image, paths), VALID, paths), frame
+            )
+            return
         nearest = mode == "nearest"
         for corners, centres in PLACEMENTS:
             found = {a: _tflite_places(value.shape[a], shape[a], nearest, corners, centres) for a in places}
@@ -50,6 +60,11 @@ def resize(builder: Builder, node: Node) -> None:
     for axis, indices in places.items():
         tensor = builder.take(tensor, frame.axis(axis), int32(indices))
     builder.define(tensor, frame)
+
+
+def _halves(places: Array) -> bool:
+    """Whether each sample is the mean of its own pair of cells."""
+    return np.array_equal(places, 2 * np.arange(len(places)) + 0.5)
 
 
 def _places(graph: Graph, node: Node) -> dict[int, Array]:
