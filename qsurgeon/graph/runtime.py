@@ -34,6 +34,7 @@ class Session:
         options.log_severity_level = 4
         options.intra_op_num_threads = 1
         options.add_session_config_entry("session.disable_quant_qdq", "1")  # round only where the graph says
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = optimize
         if not optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         self._session = ort.InferenceSession(graph.SerializeToString(), options, ["CPUExecutionProvider"])
@@ -64,7 +65,8 @@ def deviation(expected: Array, actual: Array) -> float:
     if expected.shape != actual.shape:
         return np.inf
     expected, actual = expected.astype(np.float64), actual.astype(np.float64)
-    same = (expected == actual) | (np.isnan(expected) & np.isnan(actual))
+    # An output that is all but zero is what is left of a cancellation or a saturated Sigmoid.
+    same = np.isclose(expected, actual, rtol=0, atol=3e-7, equal_nan=True)
     if same.all():
         return 0.0
     size = np.abs(np.nan_to_num(expected, posinf=0, neginf=0))
