@@ -30,10 +30,10 @@ def read_classes(path: Path, samples: Samples, declared: Sequence[str] | None, c
     names: Sequence[str] = declared or ()
     if len(whole) == len(found) and not set(found) <= set(names):
         numbers = whole
-    elif whole and not declared and len(found) != count:
+    elif whole and not declared and not path.is_dir():
         raise Refused(
             f"'{path}' mixes class numbers with {listing(v for v in found if v not in whole)}. "
-            "Give every image a whole number from 0, or every image a name."
+            "Give every image a whole number from 0, or list the names in task.classes."
         )
     else:
         numbers = number_classes(found, declared, count, path)

@@ -11,6 +11,7 @@ from typing import NamedTuple, overload
 import numpy as np
 
 from qsurgeon.data.images import Canvas, InputSpec, Placement
+from qsurgeon.data.spool import as_bytes
 from qsurgeon.errors import Refused
 from qsurgeon.graph.ir import Shape
 from qsurgeon.graph.runtime import Tensors
@@ -108,7 +109,7 @@ class Samples(Sequence[Tensors]):
 def digest_of(tensors: Tensors) -> bytes:
     state = hashlib.sha256()
     for value in tensors.values():
-        state.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+        state.update(as_bytes(value))
     return state.digest()[:16]
 
 

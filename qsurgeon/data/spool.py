@@ -12,6 +12,11 @@ from qsurgeon.graph.ir import Array, Shape
 from qsurgeon.graph.runtime import Tensors
 
 
+def as_bytes(value: Array) -> memoryview:
+    """The array's own memory, if that is contiguous."""
+    return np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
+
+
 class ArrayFile:
     """Reads arrays at any offset, from any thread. A memory map would keep what it read resident."""
 
@@ -24,7 +29,7 @@ class ArrayFile:
         value = np.empty(shape, dtype)
         with self._lock:
             self._file.seek(offset)
-            self._file.readinto(value.reshape(-1).view(np.uint8))
+            self._file.readinto(as_bytes(value))
         return value
 
 
@@ -41,7 +46,9 @@ class Spool(ArrayFile):
             with self._lock:
                 for name, value in tensors.items():
                     record[name] = (self._file.seek(0, 2), value.shape, value.dtype)
-                    np.ascontiguousarray(value).tofile(self._file)
+                    rest = as_bytes(value)
+                    while len(rest):  # a write may stop short; `tofile` loses the error of a small one
+                        rest = rest[self._file.write(rest) :]
         except OSError as error:
             raise Refused(
                 f"Cannot keep the samples in '{tempfile.gettempdir()}': {error}. "

@@ -106,8 +106,10 @@ class Fidelity(Metric):
     def total(self, records: Sequence[Tensors], weights: Array) -> Array:
         sums = np.einsum("rs,sgk->rgk", weights, np.array([record["sums"] for record in records]))
         result = np.full(len(weights), 100.0)
-        for kind in dict.fromkeys(kind for _, kind in self.names):
-            some = sums[:, [own == kind for _, own in self.names]]
+        # A ranking is a second view of the same values, not a second loss.
+        kinds = ["values" if kind == "ranking" else kind for _, kind in self.names]
+        for kind in dict.fromkeys(kinds):
+            some = sums[:, [own == kind for own in kinds]]
             kept = _kept(some.sum(1, keepdims=True) if kind in POOLED else some)
             result *= (kept ** (1 / kept.shape[1])).prod(1)
         return result

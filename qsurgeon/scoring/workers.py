@@ -5,6 +5,9 @@ from collections.abc import Iterator
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from importlib.metadata import version
+from itertools import chain
+from pickle import PicklingError
 from typing import Any
 
 from joblib import Parallel, delayed, parallel_config
@@ -22,6 +25,8 @@ from qsurgeon.tflite.run import deployed
 
 SHARD_BYTES = 32 << 20
 CONNECT_SECONDS = 10
+SHARD_SECONDS = 600
+"""joblib would wait for ever for a task that Dask has given up on."""
 
 # Loading a file costs as much as running several samples, so a worker keeps the last one.
 _loaded: dict[str, Runner] = {}
@@ -48,7 +53,7 @@ class Converted:
         return runner
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Task:
     """One object rather than arguments, which joblib would store on one Dask worker, and lose with it."""
 
@@ -61,25 +66,48 @@ class Task:
 
 def score_on_workers(judge: Judge, file: Converted, label: str, client: Any = None) -> Score:
     """What `judge.score` gives, from local processes or from the cluster of a Dask `client`."""
-    backend: dict[str, Any] = {"backend": "dask", "client": client} if client else {"backend": "loky"}
-    workers = max(2, sum(client.nthreads().values())) if client else WORKERS
     count, first = len(judge.samples), judge.shard(range(1))
+    workers = _ready_threads(client, first) if client else WORKERS
     arrays = [*first.samples.read(first.samples.entries[0].position).values(), *first.truths[0].values()]
     step = max(1, min(SHARD_BYTES // sum(a.nbytes for a in arrays), -(-count // (4 * workers))))
     tasks = (Task(file, judge.shard(range(at, min(at + step, count)))) for at in range(0, count, step))
-    with parallel_config(**backend):
+    with parallel_config("dask", client=client) if client else parallel_config("loky", max_nbytes=None):
+        patience = SHARD_SECONDS if client and workers > 1 else None
         run = Parallel(
-            workers, batch_size=1, pre_dispatch=workers + 2, max_nbytes=None, return_as="generator"
+            workers, batch_size=1, pre_dispatch=workers + 2, timeout=patience, return_as="generator"
         )
-        records = (record for found in run(delayed(task)() for task in tasks) for record in found)
         try:
-            return judge.total(list(track(records, label, count)))
-        except BrokenProcessPool as error:
+            results = run(delayed(task)() for task in tasks)
+            return judge.total(list(track(chain.from_iterable(results), label, count)))
+        except (BrokenProcessPool, TimeoutError) as error:
             raise CheckFailed(
-                "A scoring process died, perhaps for lack of memory. Run the same command again to resume."
+                "The scoring workers died or stopped answering, perhaps for lack of memory. "
+                "Run the same command again to resume."
             ) from error
-        except TimeoutError as error:
-            raise Refused("The Dask cluster has no workers. Start some, then run again to resume.") from error
+        except PicklingError as error:
+            raise Refused(
+                "The task's function cannot be sent to another process. Use one that holds no open file, "
+                "lock or session."
+            ) from error
+
+
+def _ready_threads(client: Any, shard: Shard) -> int:
+    """Try the workers now, since joblib does not report a task that cannot be sent or loaded."""
+    try:
+        client.wait_for_workers(1, timeout=CONNECT_SECONDS)
+        found = client.run(_version, shard)
+    except Exception as error:
+        raise Refused(
+            f"The Dask cluster cannot take the work: {error!r}. It needs running workers, each with "
+            "qsurgeon and any module that the task's functions come from."
+        ) from error
+    if others := set(found.values()) - {_version(shard)}:
+        raise Refused(f"A Dask worker has qsurgeon {others.pop()}. Install {_version(shard)} on all of them.")
+    return sum(client.nthreads().values())
+
+
+def _version(shard: Shard) -> str:
+    return version("qsurgeon")
 
 
 @contextmanager
