@@ -111,6 +111,8 @@ class Climb:
 
     def reason(self) -> str:
         best, default, others = self.best, self.trials[0], len(self.trials) - 1
+        if self.untried and not others:
+            return "Kept the default: the budget left no time for another recipe. Raise --budget."
         if self.within(best):
             limit = f"that stay within {self.max_drop:g} points of float on the held-back samples"
             if best is default:

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from unicodedata import normalize
 
 import numpy as np
 
@@ -22,6 +23,7 @@ WHOLE = re.compile(r"\+?(\d{1,9})(?:[.,]0+)?")
 
 def read_classes(path: Path, samples: Samples, declared: Sequence[str] | None, count: int) -> Labels:
     files, values = _read(path)
+    values = [normalize("NFC", value) for value in values]  # macOS decomposes accents in folder names
     if samples.entries[0].file and not any(files):
         raise Refused(f"'{path}' does not say which image each label is for. Give a CSV of file,label.")
     rows, warnings = assign(samples, files, path)

@@ -57,7 +57,7 @@ def detect(outputs: Tensors, size: Size, task: TaskSpec, iou: float) -> Detectio
     rows = np.flatnonzero((found.scores > LEAST_SCORE) & np.isfinite(found.boxes).all(1))
     found = found.take(rows[np.argsort(-found.scores[rows], kind="stable")[:1500]])
     if task.normalized:
-        scale = np.float32([size[1], size[0], 1])
+        scale = np.array([size[1], size[0], 1], np.float32)
         keypoints = None if found.keypoints is None else found.keypoints * scale
         found = found._replace(boxes=found.boxes * np.tile(scale[:2], 2), keypoints=keypoints)
     return found.take(

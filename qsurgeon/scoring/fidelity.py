@@ -159,7 +159,7 @@ def _compare_plain(found: Array, wanted: Array) -> Sums:
     if wanted.dtype.kind == "f":
         return _energy(a - b), _energy(b)
     # In a map of classes, the background that both agree on would drown the rest.
-    return np.count_nonzero(a != b), max(np.count_nonzero((a != 0) | (b != 0)), 1)
+    return float(np.sum(a != b)), max(float(np.sum((a != 0) | (b != 0))), 1)
 
 
 def _final(outputs: Tensors) -> Detections:
@@ -172,7 +172,7 @@ def _listed_outputs(examples: Sequence[Tensors]) -> list[str]:
         lists = [_final(example) for example in examples]
         scores, boxes = (np.concatenate([found[i] for found in lists]) for i in (1, 0))
         counts = [len(found.scores) for found in lists]
-        ranked = all(_is_ranked(found) for found in lists) and len(np.unique(scores)) > 2
+        ranked = all(map(_is_ranked, lists)) and any(len(np.unique(found.scores)) > 2 for found in lists)
         proper = ((scores >= 0) & (scores <= 1)).all() and (
             boxes[:, 2:] >= boxes[:, :2]
         ).sum() >= boxes.size * 0.45

@@ -71,17 +71,24 @@ def channel_axis(shape: tuple[int, ...], size: Size = (1, 1)) -> int:
 
 
 @dataclass(frozen=True)
-class Top1(Mean):
+class Classes(Metric):
+    """A metric of classes, which come from the first output unless the task has a function for them."""
+
     task: TaskSpec
     size: Size
-    logit: bool = False
+    logit: bool
     """Whether a lone score is a logit rather than a probability."""
 
+    def decoded(self, outputs: Tensors) -> Array | None:
+        decoder = self.task.decoder
+        return np.asarray(decoder(chosen(outputs, self.task), self.size)) if callable(decoder) else None
+
+
+class Top1(Classes, Mean):
     def predict(self, outputs: Tensors) -> Array:
-        outputs = chosen(outputs, self.task)
-        if callable(self.task.decoder):
-            return np.ravel(self.task.decoder(outputs, self.size))
-        name, value = next(iter(outputs.items()))
+        if (scores := self.decoded(outputs)) is not None:
+            return scores.reshape(-1)
+        name, value = next(iter(chosen(outputs, self.task).items()))
         scores = value[0] if value.ndim > 1 else value
         if scores.size != max(scores.shape, default=1) or value.dtype.kind != "f":
             raise Refused(
@@ -98,21 +105,15 @@ class Top1(Mean):
         return {"value": np.array(100 * (self.predict(outputs).argmax() == truth["class"]))}
 
 
-@dataclass(frozen=True)
-class MeanIou(Metric):
-    task: TaskSpec
-    size: Size
-    logit: bool = False
-
+class MeanIou(Classes):
     def predict(self, outputs: Tensors) -> Array:
         """The class of each input pixel."""
         import cv2
 
-        outputs = chosen(outputs, self.task)
-        custom = callable(self.task.decoder)
-        value = np.asarray(self.task.decoder(outputs, self.size)) if callable(self.task.decoder) else None
+        value = self.decoded(outputs)
+        custom = value is not None
         if value is None:
-            value = next(iter(outputs.values()))
+            value = next(iter(chosen(outputs, self.task).values()))
             if value.ndim == 4:
                 planes = np.moveaxis(value, channel_axis(value.shape, self.size), 1)[0]
                 value = planes[0] if len(planes) == 1 else planes.argmax(0)

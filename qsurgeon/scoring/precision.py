@@ -73,7 +73,7 @@ class AveragePrecision(Metric):
         sigmas = np.array(self.task.sigmas or (COCO_SIGMAS if count == 17 else [1 / count] * count))
         points, wanted = keypoints[:, None, :, :2], truth["keypoints"]
         shown = wanted[..., 2] > 0
-        blank = ~shown.any(1, keepdims=True)
+        blank = shown.sum(1, keepdims=True) == 0
         # An object with no labelled keypoint excuses any pose within a box three times its size.
         low, high = truth["boxes"][:, None, :2], truth["boxes"][:, None, 2:]
         nearest = np.where(blank[..., None], points.clip(2 * low - high, 2 * high - low), wanted[..., :2])

@@ -209,6 +209,7 @@ def test_search_says_what_the_budget_left_untried(default):
     result = qsurgeon.search(MODEL, budget=0, **DATA)
     assert [trial.variant.name for trial in result.trials] == ["default"]
     assert "without detach_decode" in result.untried
+    assert "no time" in result.reason
     with pytest.raises(Refused, match="at least 8"):
         qsurgeon.search(MODEL, calib=VALUES[:4])
 

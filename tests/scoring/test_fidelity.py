@@ -109,3 +109,8 @@ def test_odd_outputs_give_finite_scores():
         for i in range(4)
     ]
     assert fidelity(outputs, lambda o: o | {"y": o["y"] * np.nan}).value == 0
+
+
+def test_class_probabilities_are_not_taken_for_a_final_box():
+    outputs = [{"y": np.sort(RANDOM.dirichlet(np.ones(8)))[None]} for _ in range(4)]
+    assert list(fidelity(outputs, rounded(0.01)).parts) == ["y[0:8] scores"]
