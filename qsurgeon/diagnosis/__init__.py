@@ -1,0 +1,1 @@
+"""Where and why an int8 model differs from its float original."""

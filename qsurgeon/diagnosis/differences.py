@@ -1,0 +1,79 @@
+"""How far apart two models' outputs are, after dequantizing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from qsurgeon.diagnosis.pairing import Matching
+from qsurgeon.errors import Refused
+from qsurgeon.graph.ir import Array
+from qsurgeon.graph.runtime import Tensors
+from qsurgeon.parallel import imap
+from qsurgeon.progress import track
+from qsurgeon.scoring.judge import Runner
+
+
+@dataclass(frozen=True)
+class OutputDifference:
+    name: str
+    paired_with: str
+    layout: str
+    """"same", or "transposed" if the second model stores it in another order."""
+    step: float | None
+    """The coarser of the two grids' steps. It and the figures in steps are None if neither has a grid."""
+    max_error: float
+    rms_error: float
+    relative_error: float
+    """`rms_error` as a share of the first model's root mean square."""
+    max_steps: float | None
+    mean_steps: float | None
+    beyond_one_step: float | None
+    """The share of values more than one step apart."""
+    shape_mismatches: int
+    """On how many samples the shapes differed, as after NMS. Those are left out of the other figures."""
+
+
+def compare_outputs(
+    matching: Matching,
+    run_first: Runner,
+    run_second: Runner,
+    samples: Sequence[Tensors],
+) -> list[OutputDifference]:
+    """The runners are those of `matching.runners`."""
+    first, second, pairs = matching.first, matching.second, matching.outputs
+    steps = [max(first.steps.get(pair.first, 0), second.steps.get(pair.second, 0)) for pair in pairs]
+
+    def measure(index: int) -> Array:
+        sample = samples[index]
+        sides = run_first(sample), run_second(sample)
+        for subject, outputs in zip((first, second), sides, strict=True):
+            if bad := [name for name, values in outputs.items() if not np.isfinite(values).all()]:
+                raise Refused(f"Output '{bad[0]}' of '{subject.name}' is not finite on sample {index}.")
+        return np.array(list(map(_sums, sides[0].values(), sides[1].values(), steps)))
+
+    found = np.array(list(track(imap(measure, range(len(samples))), "Comparing", len(samples))))
+    differences = []
+    for index, (pair, step) in enumerate(zip(pairs, steps, strict=True)):
+        worst = float(found[:, index, 0].max())
+        count, absolute, square, signal, beyond, mismatches = found[:, index, 1:].sum(0).tolist()
+        count = max(count, 1)
+        in_steps = [round(worst / step, 3), absolute / count / step, beyond / count] if step else [None] * 3
+        differences.append(
+            OutputDifference(
+                pair.first, pair.second, "transposed" if pair.moved else "same", step or None,
+                worst, (square / count) ** 0.5, (square / max(signal, 1e-30)) ** 0.5,
+                in_steps[0], in_steps[1], in_steps[2], int(mismatches),
+            )
+        )  # fmt: skip
+    return differences
+
+
+def _sums(expected: Array, actual: Array, step: float) -> list[float]:
+    if expected.shape != actual.shape:
+        return [0, 0, 0, 0, 0, 0, 1]
+    expected = expected.astype(np.float64)
+    error = np.abs(actual - expected)
+    # The margin covers the float32 rounding of dequantized values.
+    beyond = np.count_nonzero(error > 1.001 * step)
+    return [error.max(initial=0), error.size, error.sum(), (error**2).sum(), (expected**2).sum(), beyond, 0]
