@@ -23,8 +23,8 @@ from qsurgeon.tflite.coverage import claimed
 from qsurgeon.tflite.run import TfliteRunner
 
 ALL_DATA = (
-    "Add", "And", "Concat", "Div", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "MatMul", "Max",
-    "Mean", "Min", "Mod", "Mul", "Or", "Sub", "Sum", "Where", "Xor",
+    "Add", "And", "Concat", "Div", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "MatMul",
+    "Max", "Mean", "Min", "Mod", "Mul", "Or", "Sub", "Sum", "Where", "Xor",
 )  # fmt: skip
 """In a real model their later inputs are computed too. Those of other operators are constants."""
 VERDICTS = ("matched", "refused", "wrong")

@@ -102,7 +102,8 @@ def _place(node: Node, graph: Graph) -> None:
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, KeyError) as error:
         given = ", ".join(f"'{name}' {list(graph.shape(name))}" for name in graph.inputs)
         raise Refused(
-            f"{node} is not valid for the input {given}: {error}. If the model needs another size, give --input-shape."
+            f"{node} is not valid for the input {given}: {error}. "
+            "If the model needs another size, give --input-shape."
         ) from None
     if node.op not in RANDOM and all(name in graph.constants for name in node.reads):
         values = _evaluate(node, graph)

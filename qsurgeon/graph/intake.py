@@ -34,8 +34,8 @@ __all__ = [
 
 InputShapes = Sequence[int] | Mapping[str, Sequence[int]] | None
 DISCONTINUOUS = (
-    "TopK", "NonMaxSuppression", "ArgMax", "ArgMin", "NonZero", "Hardmax", "Greater", "GreaterOrEqual", "Less",
-    "LessOrEqual", "Equal", "Round", "Floor", "Ceil", "Sign",
+    "TopK", "NonMaxSuppression", "ArgMax", "ArgMin", "NonZero", "Hardmax", "Greater", "GreaterOrEqual",
+    "Less", "LessOrEqual", "Equal", "Round", "Floor", "Ceil", "Sign",
 )  # fmt: skip
 
 
@@ -208,7 +208,8 @@ def fixed_input_shapes(graph: Graph, given: InputShapes, notes: list[str]) -> di
             notes.append(f"The batch size of '{name}' was pinned to 1.")
         if shape is None or min(shape, default=1) < 1:
             raise Refused(
-                f"Input '{name}' has the open shape {_show(declared)}. Give its size, as in --input-shape 1,3,640,640."
+                f"Input '{name}' has the open shape {_show(declared)}. "
+                "Give its size, as in --input-shape 1,3,640,640."
             )
         shapes[name] = shape
     return shapes

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 
 from qsurgeon.graph.grids import Grid, constant_grid, weight_scales
-from qsurgeon.graph.ir import Array, Graph, Node, scalar
+from qsurgeon.graph.ir import Array, Graph, Node, Operand, scalar
 from qsurgeon.graph.layers import Layer
 from qsurgeon.graph.model import Model
 from qsurgeon.graph.ops import ARITHMETIC
@@ -64,7 +64,10 @@ def _quantize_operands(graph: Graph, node: Node) -> None:
     for index, name in enumerate(node.inputs):
         if (values := graph.constants.get(name)) is not None:
             grid = constant_grid(values)
-            inputs = [grid.quantize(np.clip(values, *grid.span)), *_parameters(graph, name, grid)]
+            inputs: list[Operand] = [
+                grid.quantize(np.clip(values, *grid.span)),
+                *_parameters(graph, name, grid),
+            ]
             operands[index] = graph.add("DequantizeLinear", inputs, f"{name}/rounded")
     graph.update(node, operands)
 

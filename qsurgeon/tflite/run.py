@@ -28,8 +28,8 @@ KERNELS = {
 PROBE_SECONDS = 120
 PROBE = """
 import sys, numpy
-from ai_edge_litert.interpreter import Interpreter
-interpreter = Interpreter(sys.argv[1])
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+interpreter = Interpreter(sys.argv[1], experimental_op_resolver_type=OpResolverType[sys.argv[2]])
 interpreter.allocate_tensors()
 for given in interpreter.get_input_details():
     interpreter.set_tensor(given["index"], numpy.ones(given["shape"], given["dtype"]))
@@ -128,7 +128,7 @@ def deployed(content: bytes, model: Model) -> Callable[[Tensors], Tensors]:
     return lambda feed: tail(runner(feed))
 
 
-def read_tflite(path: str | Path) -> bytes:
+def read_tflite(path: str | Path, *, xnnpack: bool = True) -> bytes:
     """The bytes of a file that has been seen to run in another process, where a crash does no harm."""
     try:
         content = Path(path).read_bytes()
@@ -136,7 +136,14 @@ def read_tflite(path: str | Path) -> bytes:
         raise Refused(f"Cannot read '{path}': {error.strerror}.") from error
     if content[4:8] != b"TFL3":
         raise Refused(f"'{path}' is not a TFLite model: it lacks the TFL3 identifier.")
-    command = [sys.executable, "-P", "-c", PROBE, str(path)]
+    command = [
+        sys.executable,
+        "-P",
+        "-c",
+        PROBE,
+        str(path),
+        KERNELS["xnnpack" if xnnpack else "builtin"].name,
+    ]
     try:
         probe = subprocess.run(
             command, capture_output=True, text=True, errors="replace", timeout=PROBE_SECONDS

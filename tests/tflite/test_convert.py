@@ -210,8 +210,9 @@ def test_indices_and_what_follows_go_to_the_tail():
 
 
 def test_nms_with_no_detections_runs_in_the_tail():
-    text = """g (float[1,5,2,3] x) => (int64[] y) { c = Conv(x, w) f = Reshape(c, rows) b, s = Split<axis=1>(f, sizes)
-        t = Transpose<perm=[0,2,1]>(b) p = Sigmoid(s) y = NonMaxSuppression(t, p, k, half, never) }"""
+    text = """g (float[1,5,2,3] x) => (int64[] y) { c = Conv(x, w) f = Reshape(c, rows)
+        b, s = Split<axis=1>(f, sizes) t = Transpose<perm=[0,2,1]>(b) p = Sigmoid(s)
+        y = NonMaxSuppression(t, p, k, half, never) }"""
     constants = {
         "rows": ints(1, 5, 6),
         "sizes": ints(4, 1),
@@ -249,8 +250,9 @@ def test_a_constant_output_goes_to_the_tail():
 def test_versions_and_grids_agree_with_tensorflows_quantizer():
     from tensorflow.lite.python.convert import mlir_quantize
 
-    body = """a = Conv<strides=[2,2], pads=[1,1,1,1]>(x, w, b) s = Sigmoid(a) m = Mul(a, s) d = Conv<group=4>(m, v, b)
-        p = MaxPool<kernel_shape=[2,2]>(d) r = Resize<mode="linear">(p, , twice) t = Tanh(r) u = Add(t, r)
+    body = """a = Conv<strides=[2,2], pads=[1,1,1,1]>(x, w, b) s = Sigmoid(a) m = Mul(a, s)
+        d = Conv<group=4>(m, v, b) p = MaxPool<kernel_shape=[2,2]>(d) r = Resize<mode="linear">(p, , twice)
+        t = Tanh(r) u = Add(t, r)
         g = GlobalAveragePool(u) f = Flatten(g) z = Gemm<transB=1>(f, dense, b) y = Softmax(z)"""
     weights = {"w": (4, 3, 3, 3), "b": (4,), "v": (4, 1, 3, 3), "dense": (4, 4)}
     model = load(one((1, 3, 12, 12), body), twice=np.array([1.0, 1, 2, 2]), **weights)

@@ -23,7 +23,7 @@ def _window(graph: Graph, node: Node) -> None:
         attrs = {"group": 1, **attrs, "kernel_shape": list(weight.shape[2:])}
         bias = (*node.inputs, "")[2] or np.zeros(graph.shape(node.output)[1], np.float32)
         operands = [node.inputs[1] if len(sizes) == 2 else weight[:, :, None], bias]
-    defaults = {
+    defaults: dict[str, dict[str, Any]] = {
         "ConvTranspose": {"output_padding": [0] * len(sizes)},
         "Conv": {},
         "MaxPool": {"ceil_mode": 0},
@@ -102,7 +102,8 @@ def _einsum(graph: Graph, node: Node) -> None:
     if not match or any(len(set(term)) < len(term) for term in match.groups()):
         return
     left, right, result = match.groups()
-    sizes = set(zip(left + right, (n for name in node.inputs for n in graph.shape(name)), strict=True))
+    first, second = node.inputs
+    sizes = set(zip(left + right, graph.shape(first) + graph.shape(second), strict=True))
     size = dict(sizes)
     if len(size) < len(sizes) or not set(left) ^ set(right) <= set(result):
         return
@@ -124,8 +125,8 @@ def _einsum(graph: Graph, node: Node) -> None:
         )
 
     factors = [
-        matrices(node.inputs[0], left, batch, rows, summed),
-        matrices(node.inputs[1], right, batch, summed, columns),
+        matrices(first, left, batch, rows, summed),
+        matrices(second, right, batch, summed, columns),
     ]
     product, indices = graph.add("MatMul", factors, f"{node.output}/product"), [*batch, *rows, *columns]
     split = graph.add("Reshape", [product, ints(*map(size.__getitem__, indices))], f"{node.output}/split")

@@ -13,7 +13,7 @@ from qsurgeon.tflite.layout import Frame
 from qsurgeon.tflite.operators.activations import real
 from qsurgeon.tflite.operators.pools import pool
 from qsurgeon.tflite.operators.windows import Window, pad_image
-from qsurgeon.tflite.program import VALID
+from qsurgeon.tflite.program import VALID, Tensor
 
 PLACEMENTS = ((False, False), (False, True), (True, False))
 """TFLite's choices of (align_corners, half_pixel_centers)."""
@@ -48,7 +48,7 @@ def resize(builder: Builder, node: Node) -> None:
             found = {a: _tflite_places(value.shape[a], shape[a], nearest, corners, centres) for a in places}
             if all(np.allclose(found[a], places[a], rtol=1e-6, atol=1e-4) for a in places):
                 code, sizes = "RESIZE_NEAREST_NEIGHBOR" if nearest else "RESIZE_BILINEAR", frame.shape(shape)
-                inputs = [builder.get(value, frame), int32(sizes[1:3])]
+                inputs: list[Tensor | Array] = [builder.get(value, frame), int32(sizes[1:3])]
                 builder.define(
                     builder.emit(code, inputs, sizes, alignCorners=corners, halfPixelCenters=centres), frame
                 )
