@@ -1,0 +1,11 @@
+# For devices that run only ReLU. More minutes, and more calibration samples, keep more accuracy.
+passes:
+  - detach_decode
+  - fold_focus
+  - fold_shuffles
+  - decompose_pools
+  - swap_activations: {to: relu}
+  - distill: {minutes: 25}
+  - equalize_channels
+  - clip_ranges
+  - refit_weights
