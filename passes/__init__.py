@@ -5,6 +5,7 @@ A module is imported only when its pass is asked for. Other packages add passes 
 """
 
 import pkgutil
+from functools import cache
 from importlib import import_module
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING
@@ -13,19 +14,18 @@ from qsurgeon.errors import Refused, suggestion
 from qsurgeon.passes.base import Context, Declined, Outcome, Pass, SitePass
 
 if TYPE_CHECKING:
-    from qsurgeon.passes.distill import Distill as Distill
-    from qsurgeon.passes.swap_activations import SwapActivations as SwapActivations
-
     from qsurgeon.passes.clip_ranges import ClipRanges as ClipRanges
     from qsurgeon.passes.decompose_pools import DecomposePools as DecomposePools
     from qsurgeon.passes.densify_depthwise import DensifyDepthwise as DensifyDepthwise
     from qsurgeon.passes.detach_decode import DetachDecode as DetachDecode
+    from qsurgeon.passes.distill import Distill as Distill
     from qsurgeon.passes.equalize_channels import EqualizeChannels as EqualizeChannels
     from qsurgeon.passes.fold_focus import FoldFocus as FoldFocus
     from qsurgeon.passes.fold_shuffles import FoldShuffles as FoldShuffles
     from qsurgeon.passes.normalize_boxes import NormalizeBoxes as NormalizeBoxes
     from qsurgeon.passes.refit_weights import RefitWeights as RefitWeights
     from qsurgeon.passes.split_concat import SplitConcat as SplitConcat
+    from qsurgeon.passes.swap_activations import SwapActivations as SwapActivations
 
 __all__ = ["Context", "Declined", "Outcome", "Pass", "SitePass", "available", "built_in", "find"]
 
@@ -55,9 +55,16 @@ def find(name: str) -> type[Pass]:
             ) from error
         if not (isinstance(kind, type) and issubclass(kind, Pass)):
             raise Refused(f"The entry point '{name}' names {entry.value}, which is not a subclass of Pass.")
-        return kind
+        return _called(kind, name)
     hint = suggestion(name, _names()) or " `qsurgeon passes` lists them."
     raise Refused(f"There is no pass '{name}'.{hint}")
+
+
+@cache
+def _called(kind: type[Pass], name: str) -> type[Pass]:
+    """The pass under its entry point's name, so that a recipe written with it can be read again."""
+    members = {"name": name, "__module__": kind.__module__, "__doc__": kind.__doc__}
+    return kind if kind.name == name else type(kind.__name__, (kind,), members)
 
 
 def _names() -> list[str]:

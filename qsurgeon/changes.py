@@ -5,6 +5,7 @@ import numpy as np
 from qsurgeon.errors import CheckFailed
 from qsurgeon.graph.intake import stable_outputs
 from qsurgeon.graph.ir import Array, Graph, Node
+from qsurgeon.graph.model import Model
 from qsurgeon.graph.runtime import RUNTIME_ERRORS, Session, Tensors, check_equal, deviation
 
 # Well under one int8 step, and above the rounding that reordered sums cause.
@@ -13,27 +14,41 @@ SAME_VALUE = 5e-4
 BATCH_BYTES = 256 << 20
 
 
-def check_outputs(before: Graph, after: Graph, probe: Tensors, culprit: str, *, exact: bool) -> None:
-    """Raise `CheckFailed` unless the interface is the same and, for an exact pass, the values too."""
-    if (before.inputs, before.outputs) != (after.inputs, after.outputs):
+def check_outputs(earlier: Model, model: Model, probe: Tensors, culprit: str, *, exact: bool) -> bool:
+    """Raise `CheckFailed` unless the interface is the same and, for an exact pass, the values too.
+
+    Returns whether any node was edited.
+    """
+    before, after = earlier.whole(), model.whole()
+    joined = set(model.tail.inputs) == set(model.body.outputs)
+    if not joined or (before.inputs, before.outputs) != (after.inputs, after.outputs):
         raise CheckFailed(
             f"{culprit} changed the model's inputs or outputs. Undo such a change with Model.move_to_tail."
         )
-    if not edited(before, after):
-        return
+    if not _edited(before, after):
+        return False
     stable = stable_outputs(before)
-    present = set(after.activations())
     # If a tensor that fed TopK or NMS is gone, only the outputs are left to compare.
-    names = stable if stable and present.issuperset(stable) else list(before.outputs)
-    try:
-        actual = Session(after, names, optimize=False)(probe)
-    except (*RUNTIME_ERRORS, KeyError) as error:
-        raise CheckFailed(f"{culprit} left a graph that cannot run: {error}") from error
-    if exact:
-        check_equal(Session(before, names, optimize=False)(probe), actual, culprit)
+    names = stable if stable and set(after.activations()).issuperset(stable) else list(before.outputs)
+    actual = _run(after.extract(names), probe, culprit)
     for name in names:
         if before.types[name].static and actual[name].shape != before.shape(name):
             raise CheckFailed(f"{culprit} changed the shape of '{name}' to {actual[name].shape}.")
+    if exact:
+        picked = [name for name in before.outputs if name not in names]
+        expected = Session(before, names + picked, optimize=False)(probe)
+        if picked:  # from identical inputs, so that rounding cannot reorder them
+            given = dict.fromkeys([*after.inputs, *names])
+            actual |= _run(after.extract(picked, given), probe | expected, culprit)
+        check_equal(expected, actual, culprit)
+    return True
+
+
+def _run(graph: Graph, feed: Tensors, culprit: str) -> Tensors:
+    try:
+        return Session(graph, optimize=False)(feed)
+    except (*RUNTIME_ERRORS, KeyError) as error:
+        raise CheckFailed(f"{culprit} left a graph that cannot run: {error}") from error
 
 
 def unchanged_tensors(before: Graph, after: Graph, probe: Tensors) -> set[str]:
@@ -43,7 +58,7 @@ def unchanged_tensors(before: Graph, after: Graph, probe: Tensors) -> set[str]:
     edited nodes are run and compared.
     """
     earlier = set(before.activations())
-    touched = edited(before, after)
+    touched = _edited(before, after)
     doubtful = [
         name
         for node in touched
@@ -60,7 +75,7 @@ def unchanged_tensors(before: Graph, after: Graph, probe: Tensors) -> set[str]:
     return same
 
 
-def edited(before: Graph, after: Graph) -> dict[Node, None]:
+def _edited(before: Graph, after: Graph) -> dict[Node, None]:
     """The nodes that are new, or read a constant that is. Both are immutable, so identity tells."""
     return {
         node: None

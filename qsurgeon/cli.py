@@ -65,6 +65,9 @@ Format = Annotated[
 MaxDrop = Annotated[
     float | None, Option(metavar="POINTS", help="Exit 1 if the score ends more than this below float.")
 ]
+Scheduler = Annotated[
+    str | None, Option(metavar="ADDRESS", help="Score on this Dask cluster instead of in local processes.")
+]
 
 
 def _version(asked: bool) -> None:
@@ -106,6 +109,61 @@ def apply(
     with _working():
         result = qsurgeon.apply(
             recipe, model, output=output, score=not no_score, ablate=ablate, formats=formats, qdq=qdq,
+            calib=calib, eval=eval, labels=labels, input_shape=input_shape,
+            io=io, target=target, format=format, max_drop=max_drop,
+        )  # fmt: skip
+    _finish(result, output)
+
+
+@app.command()
+def compare(
+    recipes: Annotated[list[str], Argument(metavar="RECIPE RECIPE...", help="Files or built-in names.")],
+    model: ModelPath,
+    output: Output = None,
+    calib: Calib = None,
+    eval: Eval = None,
+    labels: Labels = None,
+    input_shape: Shape = None,
+    io: Io = None,
+    target: Target = None,
+    format: Format = None,
+    max_drop: MaxDrop = None,
+    scheduler: Scheduler = None,
+) -> None:
+    """Score several recipes on the same samples, with paired differences."""
+    output = output or _named(model, "comparison")
+    with _working():
+        result = qsurgeon.compare(
+            recipes, model, output=output, scheduler=scheduler,
+            calib=calib, eval=eval, labels=labels, input_shape=input_shape,
+            io=io, target=target, format=format, max_drop=max_drop,
+        )  # fmt: skip
+    _finish(result, output)
+
+
+@app.command()
+def search(
+    model: ModelPath,
+    output: Output = None,
+    recipe: Settings = None,
+    calib: Calib = None,
+    eval: Eval = None,
+    labels: Labels = None,
+    input_shape: Shape = None,
+    budget: Annotated[float, Option(metavar="SECONDS", help="How long to look.")] = 600,
+    max_drop: Annotated[
+        float | None, Option(metavar="POINTS", help="Find the fastest recipe that stays this near to float.")
+    ] = None,
+    io: Io = None,
+    target: Target = None,
+    format: Format = None,
+    scheduler: Scheduler = None,
+) -> None:
+    """Find the best recipe within a time budget, and write it."""
+    output = output or _named(model, "search")
+    with _working():
+        result = qsurgeon.search(
+            model, recipe or (), output=output, budget=budget, scheduler=scheduler,
             calib=calib, eval=eval, labels=labels, input_shape=input_shape,
             io=io, target=target, format=format, max_drop=max_drop,
         )  # fmt: skip

@@ -72,7 +72,7 @@ class Document:
                 raise self.error((*place, key), f"There is no key '{written}' in {title}.{hint}")
             values[key] = _chosen(value, choices(kind.model_fields[key].annotation))
         try:
-            return kind.model_validate(values)
+            checked = kind.model_validate(values)
         except ValidationError as error:
             found = error.errors()[0]
             if not found["loc"]:
@@ -83,6 +83,11 @@ class Document:
             hint = suggestion(str(found["input"]).lower(), choices(kind.model_fields[key].annotation))
             message = f"'{key}' in {title} cannot be {values.get(key)!r:.80}. {_sentence(found['msg'])}{hint}"
             raise self.error((*place, key), message) from error
+        for key, value in values.items():
+            # YAML reads yes, no, on and off as booleans, which pydantic would take for 1 and 0.
+            if isinstance(value, bool) and not isinstance(getattr(checked, key), bool):
+                raise self.error((*place, key), f"'{key}' in {title} cannot be {value}. Give a number.")
+        return checked
 
     def _check_depth(self, text: bytes) -> None:
         """On the event stream, because building the tree recurses."""

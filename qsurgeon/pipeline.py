@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from qsurgeon.changes import check_outputs, edited, unchanged_tensors
+from qsurgeon.changes import check_outputs, unchanged_tensors
 from qsurgeon.data.statistics import calibrate
 from qsurgeon.errors import CheckFailed, QsurgeonError, Refused
 from qsurgeon.graph.intake import Intake
@@ -140,9 +140,7 @@ class Pipeline:
             raise CheckFailed(f"{culprit} stopped with {error!r}. Leave it out of the recipe.") from error
         if not isinstance(outcome, Outcome):
             raise CheckFailed(f"{culprit} returned {outcome!r:.80}. Its run method must return an Outcome.")
-        before, after = parent.model.whole(), model.whole()
-        check_outputs(before, after, self.probe, culprit, exact=rewrite.exact)
-        rewired = bool(edited(before, after))
+        rewired = check_outputs(parent.model, model, self.probe, culprit, exact=rewrite.exact)
         teacher = parent.teacher or (parent.model if rewired and not rewrite.exact else None)
         step = Step(model, rewrite, outcome, parent, teacher, settled=frozenset(parent.model.ranges))
         moved = model.body.outputs != parent.model.body.outputs

@@ -125,11 +125,9 @@ def built_in_recipes() -> dict[str, Path]:
 
 def options_of(rewrite: Pass) -> dict[str, Any]:
     """The options that differ from their defaults, as plain JSON."""
-    fields = [field for field in dataclasses.fields(rewrite) if field.init]
-    given, defaults = _plain([[getattr(rewrite, f.name) for f in fields], [f.default for f in fields]])
-    return {
-        f.name: value for f, value, default in zip(fields, given, defaults, strict=True) if value != default
-    }
+    given = _plain(_given(rewrite))
+    defaults = _plain({field.name: field.default for field in dataclasses.fields(rewrite)})
+    return {name: value for name, value in given.items() if value != defaults[name]}
 
 
 @cache
@@ -150,6 +148,10 @@ def options_model(kind: type[Pass]) -> type[BaseModel]:
 
 def summary(kind: type[Pass]) -> str:
     return " ".join((inspect.getdoc(kind) or "").split("\n\n")[0].split())
+
+
+def _given(rewrite: Pass) -> dict[str, Any]:
+    return {field.name: getattr(rewrite, field.name) for field in dataclasses.fields(rewrite) if field.init}
 
 
 def _plain(value: Any) -> Any:
@@ -203,7 +205,7 @@ def _settings(document: Document, kind: type[Settings]) -> Any:
 def _pass(document: Document, entry: Any, place: Place) -> Pass:
     if isinstance(entry, Pass):
         if type(entry).__module__.startswith("qsurgeon.passes."):
-            document.section(options_model(type(entry)), options_of(entry), place, entry.name)
+            document.section(options_model(type(entry)), _given(entry), place, entry.name)
         return entry
     if isinstance(entry, type) and issubclass(entry, Pass):
         raise document.error(place, f"{entry.__name__} is a class. Give an instance: {entry.__name__}().")

@@ -10,9 +10,10 @@ import numpy as np
 from qsurgeon.commands.job import Job
 from qsurgeon.data.subsets import spread
 from qsurgeon.diagnosis.channels import channel_ranges
-from qsurgeon.diagnosis.errors import profile
+from qsurgeon.diagnosis.errors import TensorError, profile
 from qsurgeon.graph.ir import Array
 from qsurgeon.graph.model import Model
+from qsurgeon.graph.ops import LEARNED
 from qsurgeon.scoring.decoders import Detections
 from qsurgeon.scoring.judge import Judge, Runner
 from qsurgeon.scoring.precision import CONFIDENT
@@ -44,7 +45,7 @@ def errors_and_channels(job: Job, models: Mapping[str, Model]) -> dict[str, Any]
         for label, rows in profiles.items()
     }
     errors = [
-        {"label": label, "tone": TONES[label], "points": [(row.tensor, row.accumulated) for row in rows]}
+        {"label": label, "tone": TONES[label], "points": _into_layers(models[label], rows)}
         for label, rows in profiles.items()
     ]
     channels = [
@@ -56,7 +57,14 @@ def errors_and_channels(job: Job, models: Mapping[str, Model]) -> dict[str, Any]
     ]
     # Pairs first, so that each stays on one row of the page.
     channels.sort(key=lambda entry: any(entry["tensor"] not in found for found in ranges.values()))
-    return {"errors": errors, "channels": channels}
+    caption = "The error in each learned layer's input, against the same model in float."
+    return {"errors": errors, "errors_caption": caption, "channels": channels}
+
+
+def _into_layers(model: Model, rows: Sequence[TensorError]) -> list[tuple[str, float]]:
+    """The error in what the layers read. Elsewhere a range may clip, on purpose, what nothing depends on."""
+    read = {layer.inputs[0] for layer in model.body.nodes(*LEARNED)}
+    return [(row.tensor, row.accumulated) for row in rows if row.tensor in read]
 
 
 def predictions(judge: Judge, runners: Mapping[str, Runner]) -> list[dict[str, Any]]:

@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
+from qsurgeon.commands.given import with_options
 from qsurgeon.data.images import InputSpec
 from qsurgeon.data.samples import Samples, hold_back
 from qsurgeon.data.sources import Source as SampleSource
@@ -15,7 +16,7 @@ from qsurgeon.data.survey import survey
 from qsurgeon.graph.intake import intake
 from qsurgeon.graph.reading import Source
 from qsurgeon.pipeline import Pipeline, Step
-from qsurgeon.recipe import Data, Recipe, RecipeSource, load_recipe
+from qsurgeon.recipe import Recipe, RecipeSource
 from qsurgeon.scoring.judge import Judge
 from qsurgeon.scoring.score import Score
 from qsurgeon.scoring.tasks import TaskSpec
@@ -119,11 +120,8 @@ def open_job(
     which are then not used for calibration.
     """
     inputs = input_files(model, recipe)
-    given: dict[str, Any] = dict(options)
-    flags = {key: given.pop(key, None) for key in Data.model_fields}
-    recipe = load_recipe(recipe).override(**given)
+    recipe, data = with_options(recipe, options)
     settings = recipe.settings
-    data = {key: value if flags[key] is None else flags[key] for key, value in settings.data}
     taken = intake(model, settings.input_shape)
 
     def opened(key: str) -> Samples | None:

@@ -35,7 +35,7 @@ class Axis:
         power = 10 ** math.floor(math.log10((self.high - self.low) / most))
         step = next(power * k for k in (1, 2, 5, 10) if (self.high - self.low) / (power * k) <= most)
         counts = range(math.ceil(self.low / step), math.floor(self.high / step) + 1)
-        return [(self(count * step), f"{count * step:.4g}") for count in counts]
+        return [(self(count * step), f"{count * step:.12g}") for count in counts]
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,7 @@ def bars(rows: Sequence[Bar], reference: float | None, title: str, caption: str)
         for index, row in enumerate(rows)
     ]
     line = None if reference is None else axis(reference)
+    caption += " The axis does not start at zero." if axis.low > 0 else ""
     frame = {"title": title, "caption": caption, "width": WIDTH, "height": len(rows) * ROW}
     return {**frame, "ticks": axis.ticks(), "bars": marks, "reference": line}
 
@@ -79,7 +80,7 @@ def level(label: str, value: float, tone: str = "level", interval: Sequence[floa
 
 def error_lines(series: Sequence[Json]) -> dict[str, Any] | None:
     """Relative error against depth, on a log scale. Each series has a `label`, a `tone` and `points`."""
-    floor, height = 1e-4, 220
+    floor, height = 1e-3, 220
     series = [line for line in series if line["points"]]
     if not series:
         return None

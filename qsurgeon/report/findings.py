@@ -7,14 +7,16 @@ from qsurgeon.report.charts import bars, level
 def diagnosis(report: Json) -> Summary:
     alarms = [finding for finding in report["findings"] if finding["alarm"]]
     others = [finding for finding in report["findings"] if not finding["alarm"]]
-    stages = [{"Stage": stage["name"], "Score": number(stage["score"])} for stage in report["stages"]]
+    stages = [
+        {"Stage": stage["name"], report["metric"]: number(stage["score"])} for stage in report["stages"]
+    ]
     places = [
         {"Place": place["place"], "Cause": place["cause"], "Harm": number(place["harm"])}
         for place in report["places"][:MOST_ROWS]
     ]
     blocks: list[Block] = [
         Lines("Findings, worst first", [f["message"] for f in alarms]),
-        Table("Stages", stages, caption=f"{report['metric']}."),
+        Table("Stages", stages),
         Table("Places that harm the outputs most", places, ["Cause"], "Harm is in points of fidelity."),
         Lines("Also seen", [f["message"] for f in others]),
     ]
@@ -45,7 +47,8 @@ def _figures(report: Json) -> Json:
     channels = [
         {**entry, "label": f"step {entry['step']:.3g}", "tone": "before"} for entry in report["channels"]
     ]
-    return {"errors": errors, "channels": channels}
+    caption = "The error at each tensor, as a share of its float signal."
+    return {"errors": errors, "errors_caption": caption, "channels": channels}
 
 
 def verification(report: Json) -> Summary:

@@ -26,6 +26,7 @@ def render(report: Json, figures: Json) -> str:
         report=report,
         summary=summary,
         errors=charts.error_lines(figures.get("errors", ())),
+        errors_caption=figures.get("errors_caption"),
         channels=[charts.channel_bars(entry) for entry in figures.get("channels", ())],
         predictions=figures.get("predictions", ()),
     )

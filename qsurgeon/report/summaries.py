@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from dataclasses import replace
 
-from qsurgeon.report import applied, findings
+from qsurgeon.report import applied, findings, variants
 from qsurgeon.report.blocks import Block, Json, Lines, Summary, Table
 
 
@@ -32,6 +32,8 @@ def _option(option: Json) -> str:
 
 _SUMMARIES: dict[str, Callable[[Json], Summary]] = {
     "apply": applied.summarize,
+    "compare": variants.comparison,
+    "search": variants.search,
     "diagnose": findings.diagnosis,
     "verify": findings.verification,
     "cut": findings.excerpt,
