@@ -213,7 +213,8 @@ def _unbroadcast(factor: Array, shape: Shape, tensor: str) -> Array:
     factor = factor.reshape((1,) * (len(shape) - factor.ndim) + factor.shape)
     sizes = (1,) * (factor.ndim - len(shape)) + shape
     axes = tuple(axis for axis, size in enumerate(sizes) if size == 1)
-    factor = _agreed(*(end.reduce(factor, axes, keepdims=True) for end in (np.fmin, np.fmax)), tensor)
+    low, high = (end.reduce(factor, axes, keepdims=True) for end in (np.fmin, np.fmax))
+    factor = _agreed(low, high, tensor)
     return factor.reshape(factor.shape[factor.ndim - len(shape) :])
 
 

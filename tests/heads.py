@@ -11,7 +11,7 @@ GRID = np.stack(np.meshgrid(np.arange(12.0), np.arange(8.0))).reshape(1, 2, CELL
 BOXES = """d = Relu(raw4) lt, rb = Split<axis=1, num_outputs=2>(d) a = Sub(grid, lt) b = Add(grid, rb)
     corners = Concat<axis=1>(a, b) boxes = Mul(strides, corners) scores = Sigmoid(raw3) """
 DECODES = {
-    "plain": "s = Sigmoid(raw4) boxes = Mul(s, size) scores = Sigmoid(raw3) y = Concat<axis=1>(boxes, scores)",
+    "plain": "s = Sigmoid(raw4) px = Mul(s, size) scores = Sigmoid(raw3) y = Concat<axis=1>(px, scores)",
     "distances": BOXES + "j = Concat<axis=1>(boxes, scores) y = Transpose<perm=[0,2,1]>(j)",
     "divided": BOXES
     + "wide = Sub(boxes, pi) both = Concat<axis=2>(boxes, wide) unit = Div(both, sizes) y = Identity(unit)",

@@ -129,7 +129,8 @@ def verify(
     opened: dict[int, Subject] = {}
     for index in sorted(range(len(sources)), key=lambda index: not is_tflite(sources[index])):
         like = next(iter(opened.values()), None)
-        opened[index] = open_subject(sources[index], settings.input_shape, like)
+        # An audit must also open a file that XNNPACK rejects, to show what is wrong with it.
+        opened[index] = open_subject(sources[index], settings.input_shape, like, xnnpack=b is not None)
     result = (
         _audit(opened[0], settings, data)
         if b is None

@@ -75,5 +75,5 @@ def _sums(expected: Array, actual: Array, step: float) -> list[float]:
     expected = expected.astype(np.float64)
     error = np.abs(actual - expected)
     # The margin covers the float32 rounding of dequantized values.
-    beyond = np.count_nonzero(error > 1.001 * step)
+    beyond = int(np.count_nonzero(error > 1.001 * step))
     return [error.max(initial=0), error.size, error.sum(), (error**2).sum(), (expected**2).sum(), beyond, 0]

@@ -72,6 +72,8 @@ class ErrorMeter:
             # Clipping counts only for what the float model sends beyond the grid, not for earlier errors.
             clipped = wanted.clip(*span) - wanted
             local[name] = found - np.nan_to_num(ideal.pop(name).clip(*span), copy=False) + clipped
+            # Rounding the zero point moves a grid's ends by up to half a step, which is not saturation.
+            clipped *= np.abs(clipped) > self.steps[name]
             energies.append([mean_square(x) for x in (wanted, local[name], found - wanted, clipped)])
         return local, np.array(energies)
 

@@ -42,7 +42,9 @@ def is_tflite(source: Source) -> bool:
     )
 
 
-def open_subject(source: Source, input_shapes: InputShapes = None, like: Subject | None = None) -> Subject:
+def open_subject(
+    source: Source, input_shapes: InputShapes = None, like: Subject | None = None, *, xnnpack: bool = True
+) -> Subject:
     """A float or quantized ONNX model, a .tflite file, or a folder that `apply` wrote.
 
     An ONNX model's open sizes are `input_shapes`, or else those of the same inputs of `like`.
@@ -58,7 +60,7 @@ def open_subject(source: Source, input_shapes: InputShapes = None, like: Subject
             }
         return _onnx(proto.graph.name if proto is source else str(source), proto, input_shapes)
     path = Path(source)
-    return _folder(path) if path.is_dir() else _tflite(str(path), path)
+    return _folder(path, xnnpack) if path.is_dir() else _tflite(str(path), path, xnnpack)
 
 
 def _onnx(name: str, proto: onnx.ModelProto, input_shapes: InputShapes) -> Subject:
@@ -98,8 +100,8 @@ def _end(graph: Graph, name: str, node: Node | None) -> Tensor:
     return end
 
 
-def _tflite(name: str, path: Path) -> Subject:
-    content, graph = read_tflite(path), Graph()
+def _tflite(name: str, path: Path, xnnpack: bool) -> Subject:
+    content, graph = read_tflite(path, xnnpack=xnnpack), Graph()
     runner = TfliteRunner(content)
     for given, tensor in runner.inputs.items():
         shape = tensor.shape
@@ -110,14 +112,14 @@ def _tflite(name: str, path: Path) -> Subject:
     return Subject(name, graph, runner, steps, content, foreign=not runner.notes)
 
 
-def _folder(path: Path) -> Subject:
+def _folder(path: Path, xnnpack: bool) -> Subject:
     file = path / "model.tflite"
     if not (file.is_file() or (path / "model.onnx").is_file()):
         raise Refused(
             f"'{path}' holds no model.tflite. Give a folder that `qsurgeon apply` wrote, or a file."
         )
     body = (
-        _tflite(str(path), file)
+        _tflite(str(path), file, xnnpack)
         if file.is_file()
         else _onnx(str(path), read_model(path / "model.onnx"), None)
     )

@@ -40,7 +40,7 @@ def chain(plant=None, layer=0, seed=0, silu=False):
 
 
 def wide_channel(weights, biases, layer):
-    weights[layer][0] *= 150
+    weights[layer][0] = 150 * np.abs(weights[layer][0])
     weights[layer + 1][:, 0] /= 150
 
 
@@ -81,12 +81,13 @@ def test_a_planted_fault_is_found(plant, kind, fix, seed):
     assert (first.kind, first.fix, first.alarm, first.tensors[0]) == (kind, fix, True, f"a{layer}")
     assert result.places[0].tensor == f"a{layer}"
     assert fix in first.message
-    weights_only = result.stages[3].score
-    assert weights_only < 90 if plant is narrow_weights else result.stages[4].score < weights_only
+    assert result.stages[3].score < 90 < result.stages[2].score
 
 
 def test_a_wasted_negative_tail():
-    first = diagnose(chain(long_tail, 2, silu=True), calib=pictures()).findings[0]
+    result = diagnose(chain(long_tail, 2, silu=True), calib=pictures())
+    assert result.stages[4].score < 97 < result.stages[3].score
+    first = result.findings[0]
     assert (first.kind, first.fix, first.tensors[0]) == ("negative tail", "clip_ranges", "z2")
 
 

@@ -28,9 +28,10 @@ def stage(units=3, half=8, spelling="slice", end="y = Conv(s, dense)", outputs="
     text = f"g (float[1,3,4,5] x) => (float[1,m,h,w] y{outputs}) {{ {' '.join(lines)} }}"
     both = 2 * half
     return load(
-        text, wa=(half, 3, 1, 1), wb=(half, 3, 1, 1), w=(half, half, 1, 1), bias=(half,), dense=(4, both, 1, 1),
-        wide=(4, both + 3, 1, 1), depthwise=(both, 1, 3, 3), offsets=(both,), slopes=(both, 1, 1),
-        grouped=(4, half, 1, 1), five=ints(1, 2, half, 4, 5), four=ints(1, both, 4, 5), pairs=ints(half, 2, 20),
+        text, wa=(half, 3, 1, 1), wb=(half, 3, 1, 1), w=(half, half, 1, 1), bias=(half,),
+        dense=(4, both, 1, 1), wide=(4, both + 3, 1, 1), depthwise=(both, 1, 3, 3), offsets=(both,),
+        slopes=(both, 1, 1), grouped=(4, half, 1, 1), five=ints(1, 2, half, 4, 5), four=ints(1, both, 4, 5),
+        pairs=ints(half, 2, 20),
         stack=ints(2, 1, half, 4, 5), zero=ints(0), half=ints(half), all=ints(both), one=ints(1),
         first=ints(0)[0], second=ints(1)[0],
     )  # fmt: skip

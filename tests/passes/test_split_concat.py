@@ -28,7 +28,8 @@ def test_each_kind_gets_an_output(decode, expected, count):
 
 
 def test_levels_stay_together():
-    model = head("""s = Sigmoid(raw7) a, p = Split<axis=1>(s, cut) near = Mul(a, size) l1 = Concat<axis=1>(near, p)
+    model = head("""s = Sigmoid(raw7) a, p = Split<axis=1>(s, cut) near = Mul(a, size)
+        l1 = Concat<axis=1>(near, p)
         b = Sigmoid(raw4) far = Mul(b, large) q = Sigmoid(raw3) l2 = Concat<axis=1>(far, q)
         y = Concat<axis=2>(l1, l2)""", cut=ints(4, 3), large=np.float32(400))  # fmt: skip
     after, _ = rewritten(SplitConcat(), model, samples_for(model, 4))
