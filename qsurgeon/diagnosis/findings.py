@@ -11,9 +11,10 @@ from qsurgeon.diagnosis.harm import measure_harm
 from qsurgeon.diagnosis.places import UNLIKE, Place, maker_of
 from qsurgeon.graph.decode import decode_nodes
 from qsurgeon.graph.intervals import estimate
-from qsurgeon.graph.ir import Graph
+from qsurgeon.graph.ir import Graph, Node
 from qsurgeon.graph.kinds import estimated_ranges, find_kinds, hull, width
 from qsurgeon.graph.model import Model
+from qsurgeon.graph.origins import origins
 from qsurgeon.graph.pixels import find_coordinates, image_of
 from qsurgeon.graph.runtime import Tensors
 
@@ -114,8 +115,12 @@ def _blame_inputs(body: Graph, places: list[Place], causes: dict[str, Cause]) ->
 def structural_findings(original: Graph, body: Graph) -> list[Finding]:
     """What shows without data. Its numbers are estimates from the operators and constants."""
     ranges, findings = estimated_ranges(body), []
+    nested: set[Node] = set()
     for node in reversed(decode_nodes(body)):
-        if node.op == "Concat" and (kinds := find_kinds(body, node.output, ranges, UNLIKE)):
+        if node.op != "Concat" or node in nested:
+            continue
+        if kinds := find_kinds(body, node.output, ranges, UNLIKE):
+            nested.update(body.ancestors([node.output], origins(body, node.output)))
             step = width(hull(*kinds.ranges)) / 255
             lost = min(map(width, kinds.ranges)) < 16 * step
             text = f"{unlike_text(kinds, step)} These ranges are estimates."

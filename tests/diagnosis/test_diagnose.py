@@ -149,5 +149,6 @@ def test_a_conversion_bug_is_not_blamed_on_int8(monkeypatch):
 @needs_corpus
 @pytest.mark.parametrize(("case", "place"), [("yolov5n", "Concat"), ("yolox_relu_scatter", "ScatterND")])
 def test_real_decodes_without_data(case, place):
-    first = diagnose(CORPUS / "models" / f"{case}.onnx").findings[0]
+    first, *others = diagnose(CORPUS / "models" / f"{case}.onnx").alarms
+    assert [finding.kind for finding in others] == ["coarse boxes"]
     assert first.alarm and first.place.startswith(place)
