@@ -45,11 +45,13 @@ class Data(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    calib: Path | None = Field(None, description="Calibration samples: an image folder, a .npy or a .npz.")
-    eval: Path | None = Field(
-        None, description="Evaluation samples. Without them, some of calib are held back."
+    calib: Path | None = Field(
+        default=None, description="Calibration samples: an image folder, a .npy or a .npz."
     )
-    labels: Path | None = Field(None, description="COCO JSON, a folder of YOLO txt files, or a CSV.")
+    eval: Path | None = Field(
+        default=None, description="Evaluation samples. Without them, some of calib are held back."
+    )
+    labels: Path | None = Field(default=None, description="COCO JSON, a folder of YOLO txt files, or a CSV.")
 
 
 class Settings(BaseModel):
@@ -57,19 +59,27 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, title="qsurgeon recipe")
 
-    input: InputSpec | None = Field(None, description="How an image file becomes the model's input.")
-    task: TaskSpec | None = Field(None, description="What the outputs mean, which decides the metric.")
+    input: InputSpec | None = Field(default=None, description="How an image file becomes the model's input.")
+    task: TaskSpec | None = Field(
+        default=None, description="What the outputs mean, which decides the metric."
+    )
     data: Data = Data()
     input_shape: Annotated[Shapes | None, BeforeValidator(parse_shapes)] = Field(
-        None, description="The size of an input that the model leaves open, or one for each input name."
+        default=None,
+        description="The size of an input that the model leaves open, or one for each input name.",
     )
-    io: Literal["int8", "uint8", "float"] = Field("int8", description="The type of the inputs and outputs.")
+    io: Literal["int8", "uint8", "float"] = Field(
+        default="int8", description="The type of the inputs and outputs."
+    )
     target: Literal["litert", "edgetpu", "ethos-u", "tflite-micro", "tidl"] = Field(
-        "litert", description="The runtime or accelerator that the file is for."
+        default="litert", description="The runtime or accelerator that the file is for."
     )
-    format: Format = Field("int8", description="How model.tflite stores weights and activations.")
+    format: Format = Field(default="int8", description="How model.tflite stores weights and activations.")
     max_drop: float | None = Field(
-        None, ge=0, le=100, description="Fail if the score ends more than this many points below float."
+        default=None,
+        ge=0,
+        le=100,
+        description="Fail if the score ends more than this many points below float.",
     )
 
 

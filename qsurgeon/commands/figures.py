@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -10,66 +10,81 @@ import numpy as np
 from qsurgeon.commands.job import Job
 from qsurgeon.data.subsets import spread
 from qsurgeon.diagnosis.channels import channel_ranges
-from qsurgeon.diagnosis.errors import TensorError, profile
+from qsurgeon.diagnosis.errors import mean_square
 from qsurgeon.graph.ir import Array
 from qsurgeon.graph.model import Model
 from qsurgeon.graph.ops import LEARNED
+from qsurgeon.graph.runtime import Session, Tensors
+from qsurgeon.pipeline import Pipeline
+from qsurgeon.progress import track
 from qsurgeon.scoring.decoders import Detections
 from qsurgeon.scoring.judge import Judge, Runner
 from qsurgeon.scoring.precision import CONFIDENT
+from qsurgeon.tflite.inner import Trace
 
 TONES = {"no passes": "before", "result": "after"}
-TRACED_SAMPLES = 4
+TRACED_SAMPLES = 3
 WORST_TENSORS = 3
 PICTURES = 3
 PICTURE_SIDE = 300
 MOST_BOXES = 20
 
 
+class LayerInput(NamedTuple):
+    tensor: str
+    error: float
+    step: float
+    """Both as shares of the float tensor's root mean square."""
+
+
 def errors_and_channels(job: Job, models: Mapping[str, Model]) -> dict[str, Any]:
-    """For calibrated models by label. The worst tensors are those of the first."""
-    pipeline = job.pipeline
-    samples = spread(pipeline.samples, TRACED_SAMPLES)
-    profiles = {
-        label: profile(model, samples, format=pipeline.format, target=pipeline.target)
-        for label, model in models.items()
-    }
-    # One tensor for each grid, since those that share a grid share their fault.
-    ranked = sorted(next(iter(profiles.values())), key=lambda row: row.local)
-    by_grid = sorted({row.step: row for row in ranked}.values(), key=lambda row: -row.local)
-    worst = [row.tensor for row in by_grid[:WORST_TENSORS]]
-    ranges = {
-        label: channel_ranges(
-            models[label].body, [r.tensor for r in rows if r.tensor in worst], pipeline.samples
-        )
-        for label, rows in profiles.items()
-    }
+    """For calibrated models by label. The worst tensors are those with the coarsest steps in the first."""
+    traced = {label: _layer_inputs(model, job.pipeline) for label, model in models.items()}
     errors = [
-        {"label": label, "tone": TONES[label], "points": _into_layers(models[label], rows)}
-        for label, rows in profiles.items()
+        {"label": label, "tone": TONES[label], "points": [(row.tensor, row.error) for row in rows]}
+        for label, rows in traced.items()
     ]
+    everywhere = set.intersection(*(set(model.body.activations()) for model in models.values()))
+    ranked = sorted(next(iter(traced.values())), key=lambda row: -row.step)
+    worst = [row.tensor for row in ranked if row.tensor in everywhere][:WORST_TENSORS]
+    ranges = {
+        label: channel_ranges(model.body, worst, job.pipeline.samples) for label, model in models.items()
+    }
     channels = [
         {"tensor": name, "label": label, "tone": TONES[label], "low": low.tolist(), "high": high.tolist()}
         for name in worst
         for label, found in ranges.items()
-        if name in found
         for low, high in [found[name]]
     ]
-    # Pairs first, so that each stays on one row of the page.
-    channels.sort(key=lambda entry: any(entry["tensor"] not in found for found in ranges.values()))
     caption = "The error in each learned layer's input, against the same model in float."
     return {"errors": errors, "errors_caption": caption, "channels": channels}
 
 
-def _into_layers(model: Model, rows: Sequence[TensorError]) -> list[tuple[str, float]]:
-    """The error in what the layers read. Elsewhere a range may clip, on purpose, what nothing depends on."""
-    read = {layer.inputs[0] for layer in model.body.nodes(*LEARNED)}
-    return [(row.tensor, row.accumulated) for row in rows if row.tensor in read]
+def _layer_inputs(model: Model, pipeline: Pipeline) -> list[LayerInput]:
+    """Only what the layers read: elsewhere a range may clip, on purpose, what nothing depends on."""
+    trace = Trace(model, format=pipeline.format, target=pipeline.target)
+    values = trace.program.values
+    read = dict.fromkeys(layer.inputs[0] for layer in model.body.nodes(*LEARNED))
+    if not (names := [name for name in read if name in values]):
+        return []
+    floats = Session(model.body, names)
+
+    def energies(sample: Tensors) -> list[tuple[float, float]]:
+        expected, actual = floats(sample), trace(sample, names)
+        return [(mean_square(expected[n]), mean_square(actual[n] - expected[n])) for n in names]
+
+    samples = spread(pipeline.samples, TRACED_SAMPLES)
+    found = np.sqrt(np.mean([energies(s) for s in track(samples, "Tracing errors", len(samples))], axis=0))
+    return [
+        LayerInput(name, error / signal, values[name].tensor.scale / signal)
+        for name, (signal, error) in zip(names, found.tolist(), strict=True)
+        if signal
+    ]
 
 
 def predictions(judge: Judge, runners: Mapping[str, Runner]) -> list[dict[str, Any]]:
     """A few evaluation images with what each runner predicts. The first runner is the float model."""
-    rows = []
+    rows: list[dict[str, Any]] = []
     count, reference = len(judge.samples), next(iter(runners.values()))
     for index in range(0, count, max(1, count // (4 * PICTURES))):
         picture, expected = judge.samples.picture(index), judge.predictions(reference, index)
@@ -80,7 +95,7 @@ def predictions(judge: Judge, runners: Mapping[str, Runner]) -> list[dict[str, A
         zoom = PICTURE_SIDE / max(picture.shape[:2])
         width, height = (max(1, round(side * zoom)) for side in picture.shape[1::-1])
         shown = cv2.resize(picture, (width, height), interpolation=cv2.INTER_AREA)
-        panels = [
+        panels: list[dict[str, Any]] = [
             {"label": label, "boxes": [], "mask": None}
             | _panel(judge.predictions(runner, index), zoom, judge.class_names)
             for label, runner in runners.items()

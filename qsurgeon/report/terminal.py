@@ -35,8 +35,9 @@ def progress_bars() -> Iterator[Listener]:
 
     def listen(label: str, done: float, total: float) -> None:
         if label not in tasks:
-            tasks[label] = bars.add_task(label)
-        bars.update(tasks[label], completed=done, total=total)
+            tasks[label] = bars.add_task(label, total=None)
+        # Work that is one piece has no share done, so its bar pulses.
+        bars.update(tasks[label], completed=done, total=None if total == 1 else total)
         if done >= total:
             bars.remove_task(tasks.pop(label))
 

@@ -22,7 +22,7 @@ def comparison(report: Json) -> Summary:
 
 def search(report: Json) -> Summary:
     held, final = report["held_back"], report["variants"][-1]
-    rows = [
+    rows: list[dict[str, str | Cell]] = [
         {
             "Trial": Cell(trial["name"], "strong" if trial["name"] == report["chosen"] else ""),
             "Score": number(trial["score"]),

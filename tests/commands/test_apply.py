@@ -11,8 +11,9 @@ from helpers import parse
 import qsurgeon
 from qsurgeon import pipeline
 from qsurgeon.errors import CheckFailed, Refused
+from qsurgeon.graph.intake import intake
 from qsurgeon.graph.model import Range
-from qsurgeon.graph.runtime import Session
+from qsurgeon.graph.runtime import Session, noise
 from qsurgeon.passes import DetachDecode, Outcome, Pass
 from qsurgeon.tflite.run import TfliteRunner
 
@@ -244,3 +245,27 @@ def test_the_input_is_never_overwritten_and_a_bad_model_leaves_the_folder_whole(
 def test_a_mistyped_keyword_is_refused():
     with pytest.raises(Refused, match=re.escape("no key 'input_shap'")):
         qsurgeon.apply([], MODEL, input_shap="1,3,8,8")
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("net (float[1,4] x, float[1,4] z) => (float[1,4] y) { y = Add(x, z) }", {}),
+        ("net (uint8[1,3,8,8] x) => (float[] y) { f = Cast<to=1>(x) y = Conv(f, w) }", {"io": "uint8"}),
+        ("net (float[2,8,8,3] x) => (float[] y) { f = Transpose<perm=[0,3,1,2]>(x) y = Conv(f, w) }", {}),
+        ("net (float[1,3,8,8] x) => (int64[] y) { a = Conv(x, w) y = ArgMax<axis=1>(a) }", {}),
+        ("net (float[1,3,8,8] x) => (float[] y) { y = Conv(x, w) }", {"format": "int16"}),
+        ("net (float[1,3,8,8] x) => (float[] y) { y = Conv(x, w) }", {"format": "dynamic"}),
+    ],
+)
+def test_unusual_models_and_formats_go_through_the_default_recipe_to_a_page(tmp_path, text, options):
+    model = parse(text, w=(4, 3, 1, 1))
+    body = intake(model).model.body
+    samples = [noise(body, seed) for seed in range(12)]
+    report = qsurgeon.apply("default", model, calib=samples, output=tmp_path, **options).report
+    assert report["final"] > 90 and f"{report['final']:.2f}" in (tmp_path / "report.html").read_text()
+
+
+def test_evaluation_samples_alone_score_only_the_float_model(tmp_path):
+    report = qsurgeon.apply([Blur()], MODEL, eval=EVAL, output=tmp_path).report
+    assert report["final"] is None and report["passes"][0]["float_change"]["gain"] < 0
