@@ -5,20 +5,23 @@ ReLU, pools and the like do not mind the scale. A gated activation `a = z * g(z)
 the true value back: `a / s = z' * g(z' * s)` with `z' = z / s`. That costs SiLU one Mul.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from qsurgeon.fitting.balance import Balance
 from qsurgeon.fitting.channels import PINNED, Channels, trace
-from qsurgeon.fitting.rescaling import costs_a_node, rescale
+from qsurgeon.fitting.clipping import with_joins
+from qsurgeon.fitting.posing import pose
+from qsurgeon.fitting.rescaling import carry_offsets, costs_a_node, rescale, shiftable
 from qsurgeon.fitting.saturation import needed
-from qsurgeon.fitting.sharing import Partition
-from qsurgeon.fitting.survey import Survey, pose, survey
-from qsurgeon.graph.grids import fixed_grid, grid_owners
+from qsurgeon.fitting.sharing import Partition, rounded
+from qsurgeon.fitting.survey import Spread, survey
+from qsurgeon.fitting.tails import Tail
 from qsurgeon.graph.ir import Array, Graph
 from qsurgeon.graph.layers import Layer
-from qsurgeon.graph.model import Model, Range
+from qsurgeon.graph.model import Model
 from qsurgeon.graph.ops import MOVES, Gate
 from qsurgeon.passes.base import Context, Outcome, Pass
 
@@ -53,21 +56,25 @@ class EqualizeChannels(Pass):
         if channels.count == 1:
             return outcome
         found = survey(model, channels, context.samples)
-        balance = pose(model, channels, found, context.per_channel)
+        offsets = _offsets(body, channels, found.spreads)
+        spreads = {name: spread.mapped(offsets.get(name, 0), 1) for name, spread in found.spreads.items()}
+        balance = pose(body, channels, spreads, found, context.per_channel)
         free = np.arange(channels.count) != PINNED
         scales = balance.solve(free)
         for variables, gates in self._not_worth_a_node(body, channels, balance, scales):
             free[variables] = False
             outcome.declined += [(str(gate.product), "the gain would not pay for an extra Mul") for gate in gates]
         scales = balance.solve(free, scales)
-        _respect_ceilings(channels, found, scales, free)
+        _respect_ceilings(channels, spreads, scales, free)
         for variables, _ in _sites(channels, channels.gates):
             if free[variables].any():
                 scales[variables] = _on_lattice(scales[variables], keep_one=not free[variables].all())
         before, after = (balance.harm(s).sum() for s in (np.ones_like(scales), scales))
         nodes = len(body.nodes("Mul"))
-        origins = rescale(model, channels, scales, found.offsets)
-        model.ranges = _ranges(body, channels, found, scales, origins)
+        origins = rescale(model, channels, scales, offsets)
+        spreads = _rescaled(body, channels, spreads, scales, origins)
+        model.ranges = with_joins(body, {name: spread.whole() for name, spread in spreads.items()})
+        context.cache["spreads"] = body.nodes(), spreads
         for layer in channels.layers:
             if ((own := scales[channels.variables[layer.node.output]]) != 1).any():
                 outcome.matched.append(f"{layer.node}: scales span {own.max() / own.min():.3g}x")
@@ -129,32 +136,34 @@ def _on_lattice(scales: Array, keep_one: bool) -> Array:
     return np.ceil(scales / step - 1e-6).clip(1, 255) * step
 
 
-def _respect_ceilings(channels: Channels, found: Survey, scales: Array, free: Array) -> None:
+def _respect_ceilings(channels: Channels, spreads: Mapping[str, Spread], scales: Array, free: Array) -> None:
     """Keep each ReLU6's scaled bound above the grid, so that in int8 the grid does the clipping."""
     for clip in channels.ceilings:
         variables = channels.variables[clip.output]
-        top = (found.observed[clip.output][1] / scales[variables]).max()
+        top = spreads[clip.output].mapped(0, scales[variables]).whole().high
         movable = variables[free[variables]]
         scales[movable] = np.minimum(scales[movable], 6 / max(top, 1e-9))
 
 
-def _ranges(
-    body: Graph, channels: Channels, found: Survey, scales: Array, origins: dict[str, str]
-) -> dict[str, Range]:
-    """The new ranges, which follow from the channels' own without another run over the samples."""
-    ranges: dict[str, Range] = {}
-    owners = grid_owners(body, merge=False)
-    for name in dict.fromkeys(owners.values()):
+def _offsets(body: Graph, channels: Channels, spreads: Mapping[str, Spread]) -> dict[str, Array]:
+    """Centre the output of each layer whose readers can make an offset good."""
+    movable = shiftable(body) & spreads.keys()
+    outputs = [layer.node.output for layer in channels.layers if layer.node.output in movable]
+    return carry_offsets(body, {name: np.mean(spreads[name].limits(), axis=0) for name in outputs})
+
+
+def _rescaled(
+    body: Graph, channels: Channels, spreads: Mapping[str, Spread], scales: Array, origins: Mapping[str, str]
+) -> dict[str, Spread]:
+    """The new tensors' spreads, which follow from the old without another run over the samples."""
+    found = {}
+    for name in rounded(body):
         node, origin = body.producer(name), origins.get(name, name)
-        if node and (grid := fixed_grid(node.op)):
-            ranges[name] = grid.span
-        elif node and node.op == "Concat":
-            parts = [body.constants[n] if n in body.constants else ranges[owners[n]] for n in node.inputs]
-            ranges[name] = Range(float(min(map(np.min, parts))), float(max(map(np.max, parts))))
-        else:
-            unscaled = node and origin in node.inputs  # a gate's input, which has its old values back
-            scale = 1 if unscaled else scales[channels.variables[origin]]
-            low, high = (end / scale for end in found.observed[origin])
+        spread = spreads[origin]
+        if node and origin in node.inputs:  # a gate's input, which has its old values back
             least, most = needed(body, name)
-            ranges[name] = Range(float(max(low.min(), least.min())), float(min(high.max(), most.max())))
-    return ranges
+            low, high = np.clip(spread.whole(), least.min(), most.max())
+            found[name] = Spread(Tail.ending(np.array(-low)), Tail.ending(np.array(high)))
+        else:
+            found[name] = spread.mapped(0, scales[channels.variables[origin]])
+    return found

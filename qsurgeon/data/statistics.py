@@ -13,10 +13,10 @@ from qsurgeon.parallel import imap
 from qsurgeon.progress import track
 
 
-def calibrate(model: Model, samples: Sequence[Tensors], merge: bool = True) -> None:
+def calibrate(model: Model, samples: Sequence[Tensors]) -> None:
     """Give the observed range to every body tensor that decides a grid and has no range yet."""
     body, missing = model.body, []
-    for name in dict.fromkeys(grid_owners(body, merge).values()):
+    for name in dict.fromkeys(grid_owners(body).values()):
         maker = body.producer(name)
         if maker and (grid := fixed_grid(maker.op)):
             model.ranges.setdefault(name, grid.span)

@@ -12,7 +12,7 @@ import numpy as np
 from scipy.special import expit, softmax
 
 from qsurgeon.graph.decode import head_tensors
-from qsurgeon.graph.elements import rearrange
+from qsurgeon.graph.elements import REARRANGING, compress, rearrange
 from qsurgeon.graph.ir import Array, Graph, Node
 from qsurgeon.graph.model import Model
 from qsurgeon.graph.ops import along_channels
@@ -26,7 +26,7 @@ HEADROOM = 0.1
 
 @dataclass(frozen=True)
 class Head:
-    """An output of the learned part. A Sigmoid reads `gain * value + shift` of each `squashed` channel."""
+    """An output of the learned part. The decode sees `gain * value + shift`, by Sigmoid if `squashed`."""
 
     name: str
     squashed: Array
@@ -65,12 +65,14 @@ def find_heads(model: Model) -> list[Head]:
     for node in whole.ancestors(whole.outputs, names):
         if traces.keys().isdisjoint(node.inputs) or not all(whole.types[n].static for n in node.outputs):
             continue
-        if node.op == "Sigmoid":
-            ids, gain, shift = (part.ravel() for part in np.broadcast_arrays(*traces[node.inputs[0]]))
-            used = (ids >= 0) & (gain > 0)
-            found[0, ids[used]], found[1, ids[used]], found[2, ids[used]] = 1, gain[used], shift[used]
-        else:
-            traces.update(_follow(whole, node, traces))
+        traces.update(_follow(whole, node, traces))
+        squashes = node.op == "Sigmoid"
+        if trace := traces.get(node.inputs[0] if squashes else node.output):
+            ids, gain, shift = np.broadcast_arrays(*trace)
+            # Besides a Sigmoid's input, per-channel arithmetic counts: it gives a head its old units back.
+            if squashes or (node.op in ("Mul", "Add") and ids.size <= max(sizes)):
+                used = (ids >= 0) & (gain > 0)
+                found[0, ids[used]], found[1, ids[used]], found[2, ids[used]] = squashes, gain[used], shift[used]
     parts = np.split(found, starts[1:-1], axis=1)
     return [Head(name, part[0] > 0, part[1], part[2]) for name, part in zip(names, parts, strict=False)]
 
@@ -79,10 +81,12 @@ def _follow(graph: Graph, node: Node, traces: dict[str, list[Array]]) -> dict[st
     if node.op in ("Mul", "Add") and (pair := graph.with_constant(node)):
         (ids, gain, shift), value = traces[pair[0]], pair[1]
         return {node.output: [ids, gain * value, shift * value] if node.op == "Mul" else [ids, gain, shift + value]}
+    if node.op not in REARRANGING:
+        return {}
     blank = np.full(3, -1, np.int8)
     moved = [rearrange(graph, node, {n: traces.get(n, blank)[part] for n in node.inputs}) for part in range(3)]
     parts = [arrays for arrays in moved if arrays]
-    return {name: list(trace) for name, *trace in zip(node.outputs, *parts, strict=False) if trace}
+    return {name: [compress(part) for part in trace] for name, *trace in zip(node.outputs, *parts, strict=False) if trace}
 
 
 def importance(heads: list[Head], values: Tensors) -> Tensors:

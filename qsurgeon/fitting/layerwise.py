@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from qsurgeon.data.subsets import spread
 from qsurgeon.fitting.patches import Patches
@@ -16,13 +16,14 @@ from qsurgeon.graph.ir import Array, Graph, Node
 from qsurgeon.graph.layers import Layer, layers
 from qsurgeon.graph.ops import is_learned, per_channel
 from qsurgeon.graph.runtime import Tensors
-from qsurgeon.parallel import imap
+from qsurgeon.parallel import WORKERS, imap
 from qsurgeon.progress import track
 from qsurgeon.fitting.survey import P
 
 MEMORY = int(P("MEM",500)) * 2**20  # for the activations in hand, which limits the samples used
 FEWEST_SAMPLES, MOST_SAMPLES = 4, int(P("MOST",128))
 HOLD_EVERY = 4
+MANY_TAPS = 1000
 
 
 def refit(
@@ -42,7 +43,7 @@ def refit(
     size = teaching.held_bytes(layer.node.output for layer in todo) * (1.25 if grids else 2)
     chosen = spread(samples, int(np.clip(MEMORY // max(size, 1), 2 * FEWEST_SAMPLES, MOST_SAMPLES)))
     states = [[learning.start(sample), teaching.start(sample)] for sample in chosen]
-    results = {}
+    results, blas = {}, ThreadpoolController()
     for layer in track(todo, "Refitting", len(todo)):
         x, y = layer.node.inputs[0], layer.node.output
         patches, grid = Patches(student, layer), learning.grids.get(x)
@@ -55,7 +56,9 @@ def refit(
         weight = layer.weight.reshape(layer.groups, len(layer.bias) // layer.groups, -1)
         steps_of = partial(_steps, layer, grid, per_channel) if grid else None
         bias = layer.bias.reshape(layer.groups, -1, 1)
-        weight, bias, results[layer.node] = fit(weight, bias, _rows(layer, found, grid, bounds), held, steps_of)
+        # Idle BLAS threads spin and starve the workers, which only a large layer makes up for.
+        with blas.limit(limits=WORKERS if weight.shape[2] > MANY_TAPS else 1):
+            weight, bias, results[layer.node] = fit(weight, bias, _rows(layer, found, grid, bounds), held, steps_of)
         layer.with_values(weight, bias.ravel()).store(student)
         student.prune()
     return results

@@ -27,6 +27,12 @@ def needed(graph: Graph, tensor: str, depth: int = 6) -> Bounds:
     return (low * 1.03, EVERYTHING[1]) if gate else (low, high)
 
 
+def possible(graph: Graph, tensor: str) -> tuple[float, float]:
+    """Bounds that the tensor cannot pass, whatever the input."""
+    node = graph.producer(tensor)
+    return (clamp_bounds(graph, node) if node else None) or (-np.inf, np.inf)
+
+
 def _needed_by(graph: Graph, node: Node, tensor: str, depth: int) -> Bounds:
     if bounds := FLAT.get(node.op) or clamp_bounds(graph, node):
         return np.array(bounds[0]), np.array(bounds[1])

@@ -38,7 +38,7 @@ class Stream:
             return lambda state: {name: state[name] for name in held}
         read = {name for node in nodes for name in node.reads}
         part = graph.extract(results, [name for name in given if name in read])
-        session = Session(self._rounding(part))
+        session = Session(self._rounding(part), optimize=False)
         return lambda state: {name: value for name, value in (state | session(state)).items() if name in held}
 
     def held_bytes(self, targets: Iterable[str]) -> int:

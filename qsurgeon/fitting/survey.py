@@ -1,125 +1,154 @@
-"""What equalization needs to know about every channel: its range, its variance and its sensitivity."""
+"""What choosing scales and ranges needs to know of every channel: its tails, variance and sensitivity."""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from qsurgeon.data.statistics import extremes
-from qsurgeon.fitting.balance import WEIGHT_SHARPNESS, Activations, Balance, Weights
 from qsurgeon.fitting.channels import Channels
-from qsurgeon.fitting.rescaling import carry_offsets, shiftable
-from qsurgeon.fitting.saturation import needed
+from qsurgeon.fitting.heads import HEADROOM, Head
+from qsurgeon.fitting.saturation import needed, possible
 from qsurgeon.fitting.sensitivity import Probe
-from qsurgeon.fitting.sharing import joined, rounded
-from qsurgeon.graph.ir import Array, Shape
-from qsurgeon.graph.model import Model
-from qsurgeon.graph.ops import is_depthwise
+from qsurgeon.fitting.sharing import rounded
+from qsurgeon.fitting.tails import Tail
+from qsurgeon.graph.ir import Array, Graph, Shape
+from qsurgeon.graph.model import Model, Range
 from qsurgeon.graph.runtime import Tensors
 import os
 P=lambda k,d: float(os.environ.get(k,d))
 PROBES = int(P("PROBES",16))
-FEW_POSITIONS = 16  # with fewer in a sample, a channel's own range is a poor guess at its next value
-WEIGHT_DISCOUNT = P("WD",0.5)  # error feedback removes part of the weights' rounding error
+FEW_POSITIONS = 16  # with fewer in a sample, a head channel's own range is a poor guess at its next value
+RARITY = P("RARITY",0.3)  # a metric loses at most the one sample, so a rare large error counts for less than its square
 
 
-@dataclass
+@dataclass(frozen=True)
+class Spread:
+    """A rounded tensor. Arrays have the shape of its variables."""
+
+    low: Tail
+    high: Tail
+    sensitivity: Array | None = None
+    """The harm of an independent error of variance 1 in a channel; None in a gate or the decode."""
+    exposure: float = 0
+    """The harm of a unit of `Tail.excess`, relative to `sensitivity`."""
+
+    def mapped(self, offset: Array | float, scale: Array | float) -> Spread:
+        sensitivity = None if self.sensitivity is None else self.sensitivity * scale**2
+        low, high = self.low.mapped(-offset, scale), self.high.mapped(offset, scale)
+        return replace(self, low=low, high=high, sensitivity=sensitivity)
+
+    def limits(self) -> tuple[Array, Array]:
+        """The low and high that each channel would choose if it had a grid to itself."""
+        if self.sensitivity is None:
+            return -self.low.peak, self.high.peak
+        span = self.high.start.clip(0) + self.low.start.clip(0)
+        return -self.low.best_limit(span, self.exposure), self.high.best_limit(span, self.exposure)
+
+    def whole(self) -> Range:
+        """A range that holds what was seen and what is to be expected."""
+        low, high = self.limits()
+        return Range(float(min(low.min(), -self.low.peak.max())), float(max(high.max(), self.high.peak.max())))
+
+
+@dataclass(frozen=True)
 class Survey:
-    """Arrays have the shapes of the tensors' variables. Values are those left after the offsets."""
-
-    observed: dict[str, tuple[Array, Array]]
-    """The span each channel needs to hold every value that matters."""
-    usual: dict[str, tuple[Array, Array]]
-    """The same without the rarest values, which say little about the next sample."""
+    spreads: dict[str, Spread]
     sensitivity: Tensors
+    """Of each layer's output channels."""
     variance: Tensors
-    offsets: Tensors
+    """Of each layer's input channels."""
 
 
 def survey(model: Model, channels: Channels, samples: Sequence[Tensors]) -> Survey:
     body = model.body
-    shapes = {name: channels.variables[name].shape for name in rounded(body)}
-    inputs = list(dict.fromkeys(layer.node.inputs[0] for layer in channels.layers))
     inside = {node.output for gate in channels.gates for node in gate.nodes}
-    outputs = {layer.node.output: channels.variables[layer.node.output].shape for layer in channels.layers}
-    probed = {name: shape for name, shape in shapes.items() if name not in inside} | outputs
+    inputs = list(dict.fromkeys(layer.node.inputs[0] for layer in channels.layers))
+    shapes = {name: channels.variables[name].shape for name in rounded(body)}
+    probed = {name: shape for name, shape in shapes.items() if name not in inside}
+    probed |= {layer.node.output: channels.variables[layer.node.output].shape for layer in channels.layers}
     probe = Probe(model, [*probed, *inputs])
-    sensitivity, variance = _moments(probe, probed, inputs, samples)
-    heads = {head.name: head for head in probe.heads}
-    shapes |= {n: (1, body.shape(n)[1], *(1,) * (len(body.shape(n)) - 2)) for n in heads if n in shapes}
-    observed, usual = {}, {}
-    for name, (lows, highs) in extremes(body, shapes, samples, keep=1 + len(samples) // int(P("KEEP",24))).items():
-        for spans, low, high in ((observed, lows[0], highs[0]), (usual, lows.mean(0), highs.mean(0))):
-            if np.prod(body.shape(name)) < FEW_POSITIONS * low.size and name in heads:
-                low, high = np.full_like(low, lows.min()), np.full_like(high, highs.max())
-            elif name in heads:
-                low, high = (end.reshape(low.shape) for end in heads[name].bounds(lows[0].ravel(), highs[0].ravel()))
-            least, most = needed(body, name)
-            spans[name] = tuple(np.clip(end, least.min(), most.max()) for end in (low, high))
-    movable = shiftable(body)
-    offsets = carry_offsets(body, {n: sum(usual[n]) / 2 for n in outputs if n in movable and n in usual})
-    for spans in (observed, usual):
-        spans.update({n: (spans[n][0] - shift, spans[n][1] - shift) for n, shift in offsets.items() if n in spans})
-    return Survey(observed, usual, sensitivity, variance, offsets)
+    heads = {head.name: head for head in probe.heads if head.name in shapes}
+    shapes |= {name: (1, len(head.gain), *(1,) * (len(shapes[name]) - 2)) for name, head in heads.items()}
+    probed |= {name: shapes[name] for name in heads}
+    keep = int(np.clip(len(samples) // 12, 3, 24))
+    tails = {
+        name: _head_tails(body, heads[name], lows[0], highs[0]) if name in heads else _tails(body, name, lows, highs)
+        for name, (lows, highs) in extremes(body, shapes, samples, keep + 1).items()
+    }
+    marks = {name: high.start - high.length for name, (_, high) in tails.items() if name in probed}
+    sums = _probe(probe, probed, marks, inputs, samples)
+    share = min(keep / (len(samples) + 1), 1)
+    spreads = {}
+    for name, (low, high) in tails.items():
+        slope = sums.get(("slope", name))
+        exposure = 0 if slope is None else RARITY * share * _reach(body.shape(name), slope, sums["blobs", name])
+        spreads[name] = Spread(low, high, slope, exposure)
+    slopes = {name: value for (kind, name), value in sums.items() if kind == "slope"}
+    # A little of the mean stays, since bias correction is not perfect and padding sees it.
+    return Survey(spreads, slopes, {name: sums["square", name] - 0.9 * sums["mean", name] ** 2 for name in inputs})
 
 
-def _moments(
-    probe: Probe, shapes: dict[str, Shape], inputs: list[str], samples: Sequence[Tensors]
-) -> tuple[Tensors, Tensors]:
+def _tails(body: Graph, name: str, lows: Array, highs: Array) -> tuple[Tail, Tail]:
+    (least, most), (floor, ceiling) = needed(body, name), possible(body, name)
+    if name in body.inputs:  # pixels have bounds, and calibration meets them
+        floor, ceiling = lows.min(), highs.max()
+    least, most = np.maximum(least.min(), floor), np.minimum(most.max(), ceiling)
+    span = highs[0] - lows[0]
+    return Tail.fit(-lows, span, -least), Tail.fit(highs, span, most)
+
+
+def _head_tails(body: Graph, head: Head, low: Array, high: Array) -> tuple[Tail, Tail]:
+    if np.prod(body.shape(head.name)) < FEW_POSITIONS * low.size:
+        ends = np.full(low.size, low.min()), np.full(low.size, high.max() + HEADROOM * abs(high.max()))
+    else:
+        ends = head.bounds(low.ravel(), high.ravel())
+    low, high = (end.reshape(low.shape).clip(*possible(body, head.name)) for end in ends)
+    return Tail.ending(-low), Tail.ending(high)
+
+
+def _probe(
+    probe: Probe, shapes: dict[str, Shape], marks: Tensors, inputs: list[str], samples: Sequence[Tensors]
+) -> dict[tuple[str, str], Array]:
     def reduce(values: Tensors, gradients: Tensors) -> dict[tuple[str, str], Array]:
-        sums = {("slope", n): _sum_squares(g, shapes[n]) for n, g in gradients.items() if n in shapes}
+        sums = {}
+        for name in shapes.keys() & gradients.keys():
+            shape, g = shapes[name], _rows(gradients[name], shapes[name])
+            sums["slope", name] = np.vecdot(g, g).reshape(shape)
+            if name in marks:
+                x, mark = _rows(values[name], shape), marks[name].reshape(-1, 1)
+                peak = (x.max(1, keepdims=True) - mark).clip(0)
+                passing = np.flatnonzero(peak)
+                effect = np.zeros(len(x))
+                effect[passing] = np.vecdot((x[passing] - mark[passing]).clip(0), g[passing])
+                sums["blobs", name] = np.stack([effect, peak.ravel()]) ** 2
         for name in inputs:
-            x = values[name].reshape(*values[name].shape[:2], -1)
-            count = x.size / x.shape[1]
-            sums["mean", name] = x.sum((0, 2)) / count
-            sums["square", name] = _sum_squares(x, (1, x.shape[1], 1)).ravel() / count
+            x = _rows(values[name], (1, values[name].shape[1], *(1,) * (values[name].ndim - 2)))
+            sums["mean", name], sums["square", name] = x.mean(1), np.vecdot(x, x) / x.shape[1]
         return sums
 
     total: dict[tuple[str, str], Array] = {}
     for sums in probe.map(reduce, samples, PROBES, "Weighing channels"):
-        total = {key: total.get(key, 0) + value.astype(np.float64) / PROBES for key, value in sums.items()}
-    slopes = {name: np.nan_to_num(value, posinf=0) for (kind, name), value in total.items() if kind == "slope"}
-    # A little of the mean stays, since bias correction is not perfect and padding sees it.
-    return slopes, {name: total["square", name] - 0.9 * total["mean", name] ** 2 for name in inputs}
+        for key, value in sums.items():
+            total[key] = total.get(key, 0) + np.nan_to_num(value.astype(np.float64), posinf=0) / PROBES
+    return total
 
 
-def _sum_squares(values: Array, shape: Shape) -> Array:
-    if values.ndim > 2 and max(shape[2:]) == 1:
-        values = values.reshape(*values.shape[:2], -1)
-        squares = np.vecdot(values, values).reshape(values.shape[:2] + (1,) * (len(shape) - 2))
-    else:
-        squares = np.square(values)
-    return squares.sum(tuple(axis for axis, size in enumerate(shape) if size == 1), keepdims=True)
+def _rows(values: Array, shape: Shape) -> Array:
+    """One row for each entry of an array of `shape` that broadcasts to the values."""
+    kept = [axis for axis, size in enumerate(shape) if size > 1]
+    return np.moveaxis(values, kept, range(len(kept))).reshape(np.prod(shape, dtype=int), -1)
 
 
-def pose(model: Model, channels: Channels, found: Survey, per_channel: bool) -> Balance:
-    """The problem whose solution is the best scales."""
-    groups, numbers, columns = joined(model.body), dict[str, int](), []
-    for name, (low, high) in found.usual.items():
-        if name in found.sensitivity:
-            grid = numbers.setdefault(groups.root(name), len(numbers))
-            parts = np.broadcast_arrays(channels.variables[name], grid, -low, high, found.sensitivity[name])
-            variable, grids, below, above, sensitivity = (part.ravel() for part in parts)
-            columns.append((variable, grids, *_steadied(below.clip(0), above.clip(0), sensitivity)))
-    weights = []
-    for layer in channels.layers:
-        x, y = layer.node.inputs[0], layer.node.output
-        if y in found.sensitivity and not (per_channel and is_depthwise(model.body, layer.node)):
-            peaks = np.abs(layer.weight).max(2).astype(np.float64)
-            variance = found.variance[x] * layer.weight.shape[2] * WEIGHT_DISCOUNT
-            inputs, outputs, variance, sensitivity = (
-                part.reshape(layer.groups, -1)
-                for part in (channels.of_input(layer), channels.variables[y], variance, found.sensitivity[y])
-            )
-            powers = peaks.reshape(*outputs.shape, -1) ** WEIGHT_SHARPNESS
-            weights.append(Weights(inputs, outputs, powers, variance, sensitivity))
-    return Balance(channels.count, Activations(*map(np.concatenate, zip(*columns, strict=True))), weights, per_channel)
+def _reach(shape: Shape, slope: Array, blobs: Array) -> float:
+    """The harm of clipping a channel's peak by 1, relative to an error of 1 in all its elements.
 
-
-def _steadied(below: Array, above: Array, sensitivity: Array) -> tuple[Array, Array, Array]:
-    """Allow that a channel which was silent or idle during calibration may not always be."""
-    span, slope = below + above, np.sqrt(sensitivity)
-    least = 0.1 * np.minimum(np.mean(span * slope) / (slope + 1e-30), span.mean())
-    above = np.maximum(above, least - below)
-    idle = 0.02 * np.mean((span * slope) ** 2) / ((below + above) ** 2 + 1e-60)
-    return below, above, sensitivity + idle
+    Large values come in blobs, often just where the outputs look, so it is more than one element's share.
+    """
+    positions = np.prod(shape) / slope.size
+    usual = positions**-0.6
+    measured = blobs[0].sum() / (np.vdot(blobs[1], slope) + 1e-300)
+    if os.environ.get("SHOW"): print(shape, round(measured*positions,1), round(usual*positions,1))
+    return float(np.sqrt(np.clip(measured, usual / 30, usual * 30) * usual))
