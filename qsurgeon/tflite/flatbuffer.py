@@ -9,6 +9,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from qsurgeon.errors import Refused
 from qsurgeon.graph.ir import Array
+from qsurgeon.tflite.aliasing import separate_aliases
 from qsurgeon.tflite.program import Operator, Program, Quantization, Tensor
 from qsurgeon.tflite.versions import version
 
@@ -43,6 +44,7 @@ def _table(kind: type, **fields: Any) -> Any:
 
 
 def write_program(program: Program) -> bytes:
+    separate_aliases(program)
     program.name_tensors()
     tensors = {tensor: index for index, tensor in enumerate(program.tensors())}
     contents: list[Array] = []

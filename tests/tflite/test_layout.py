@@ -95,6 +95,11 @@ def test_random_graphs(data, target):
     converted(Model.of(graph), target, steps=8)
 
 
+def test_a_tensor_is_not_overwritten_through_its_reshaped_alias():
+    body = "a = Tanh(x) b = Add(a, c) r = Reshape(b, rows) m = Mul(r, d) y = Tanh(m) z = Sigmoid(b)"
+    converted(load(one((1, 24), body, "y z"), c=(24,), d=(6,), rows=ints(4, 6)))
+
+
 def test_chains_of_convolutions_need_no_transpose():
     body = """a = Conv<pads=[1,1,1,1]>(x, w) r = Relu(a) s = Add(r, x) c = Concat<axis=1>(s, r) d = Conv(c, v)
         f = Reshape(d, flat) y = Transpose<perm=[0,2,1]>(f)"""

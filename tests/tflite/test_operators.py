@@ -42,7 +42,7 @@ def image_op(shape, node, **constants):
     ],
 )
 def test_conv_pads_only_where_same_disagrees(size, attributes, pads):
-    counts = converted(image_op((1, 3, size, size), f"t = Conv<{attributes}>(x, w)", w=(4, 3, 3, 3)))
+    counts = converted(image_op((1, 8, size, size), f"t = Conv<{attributes}>(x, w)", w=(4, 8, 3, 3)))
     assert counts == {"CONV_2D": 1} | ({"PAD": 1} if pads else {})
 
 
@@ -234,6 +234,18 @@ def test_operator_in_int16(body):
     expected = TfliteRunner(convert(model, format="float32"))(feed)["y"]
     actual = TfliteRunner(convert(model, format="int16"))(feed)["y"]
     assert np.abs(actual - expected).max() < 0.02 * np.abs(expected).max()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "pad", "taps"), [(3, 2, 1, 2), (6, 2, 2, 3), (7, 2, 3, 4), (4, 4, 0, 1)]
+)
+def test_a_stem_sees_the_pixels_of_a_stride_as_one_for_xnnpack(kernel, stride, pad, taps):
+    node = f"t = Conv<strides={[stride] * 2}, pads={[pad] * 4}>(x, w, b)"
+    model = image_op((1, 3, 12, 16), node, w=(8, 3, kernel, kernel), b=(8,))
+    feed = calibrated(model)
+    assert build(model).operators[-1].inputs[1].shape == (8, kernel, taps, 3 * stride)
+    fast, plain = (TfliteRunner(convert(model, target=target))(feed)["y"] for target in ("litert", "ethos-u"))
+    assert np.array_equal(fast, plain)
 
 
 def test_a_clip_without_a_fused_form_costs_no_operator():

@@ -11,6 +11,7 @@ from qsurgeon.tflite.operators.windows import Window, padded, require_2d, window
 from qsurgeon.tflite.program import SAME, VALID, Tensor
 
 NWHC = (0, 3, 2, 1)
+LANES = 8
 
 
 @lowers("Conv")
@@ -25,7 +26,31 @@ def conv(builder: Builder, node: Node) -> None:
     if all(p.extent == p.stride == 1 and p.pads == (0, 0) for p in paths) and builder.order(value) == NWHC:
         frame, paths = Frame.of(NWHC), paths[::-1]  # a 1x1 kernel cannot tell height from width
     image = builder.get(value, frame)
+    dense = node.attrs["group"] == 1 and node.attrs["dilations"][1] == 1
+    if dense and builder.bits == 8 and builder.target.xnnpack:
+        image, weight, paths[1] = _fill_lanes(builder, image, weight, paths[1])
     builder.define(convolve(builder, image, weight, bias, paths, node.attrs["dilations"]), frame)
+
+
+def _fill_lanes(builder: Builder, image: Tensor, weight: Array, path: Window) -> tuple[Tensor, Array, Window]:
+    """The same products, with the pixels of one stride along a row seen as one pixel with more channels.
+
+    XNNPACK rounds channels up to whole lanes, so a stem on 3 channels spends most of its time on padding.
+    """
+    (batch, height, width, channels), stride = image.shape, path.stride
+    lead = -path.before % stride
+    taps = -(-(lead + path.extent) // stride)
+    lanes = taps * -(-stride * channels // LANES)
+    if channels >= LANES or width % stride or lanes >= path.extent:
+        return image, weight, path
+    kernel = np.pad(
+        weight.transpose(0, 2, 3, 1), [(0, 0), (0, 0), (lead, taps * stride - lead - path.extent), (0, 0)]
+    )
+    return (
+        builder.reshape(image, (batch, height, width // stride, stride * channels)),
+        kernel.reshape(*kernel.shape[:2], taps, -1).transpose(0, 3, 1, 2),
+        Window(width // stride, path.steps, taps, 1, (path.before + lead) // stride),
+    )
 
 
 def convolve(
