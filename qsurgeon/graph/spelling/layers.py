@@ -89,7 +89,7 @@ def _matmul(graph: Graph, node: Node) -> None:
     if weight is None or weight.dtype != np.float32 or weight.ndim < 2 or np.prod(weight.shape[:-2]) != 1:
         return
     weight = weight.reshape(weight.shape[-2:]).T
-    rows = graph.add("Reshape", [x, ints(-1, weight.shape[1])], f"{x}/rows")
+    rows = graph.add("Reshape", [x, ints(-1, graph.shape(x)[-1])], f"{x}/rows")
     result = graph.add(
         "Gemm", [rows, weight, np.zeros(len(weight), np.float32)], f"{node.output}/rows", transB=1
     )
