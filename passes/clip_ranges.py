@@ -9,7 +9,7 @@ from qsurgeon.data.subsets import spread
 from qsurgeon.fitting.channels import trace
 from qsurgeon.fitting.clipping import best_range, pixel_range, union, with_joins
 from qsurgeon.fitting.sharing import joined
-from qsurgeon.fitting.survey import survey
+from qsurgeon.fitting.survey import current_spreads
 from qsurgeon.graph.grids import grid_owners
 from qsurgeon.graph.ir import Graph
 from qsurgeon.graph.model import Model, Range
@@ -32,9 +32,7 @@ class ClipRanges(Pass):
 
     def run(self, model: Model, context: Context) -> Outcome:
         body = model.body
-        nodes, spreads = context.cache.get("spreads", (None, None))
-        if nodes != body.nodes():
-            spreads = survey(model, trace(body), context.samples).spreads
+        spreads = current_spreads(model, context.samples, context.cache)
         ranges = {name: spread.whole() for name, spread in spreads.items()}
         for unit in _units(body, ranges):
             ranges.update(dict.fromkeys(unit, best_range([spreads[name] for name in unit])))

@@ -13,6 +13,7 @@ import numpy as np
 from qsurgeon.fitting.balance import Balance
 from qsurgeon.fitting.channels import PINNED, Channels, trace
 from qsurgeon.fitting.clipping import with_joins
+from qsurgeon.fitting.latency import SCALED_GATE, total_time
 from qsurgeon.fitting.posing import pose
 from qsurgeon.fitting.rescaling import carry_offsets, costs_a_node, rescale, shiftable
 from qsurgeon.fitting.saturation import needed
@@ -25,8 +26,8 @@ from qsurgeon.graph.model import Model
 from qsurgeon.graph.ops import MOVES, Gate
 from qsurgeon.passes.base import Context, Outcome, Pass
 
-# Multiply-adds that take as long as one element of an elementwise operator, in XNNPACK's int8 kernels.
-DENSE_PER_ELEMENT, DEPTHWISE_PER_ELEMENT = 8, 2
+from qsurgeon.fitting.survey import P
+PRICE = P("PRICE",3.0)  # an extra Mul must remove this many percent of the squared error per percent of latency
 
 
 @dataclass(frozen=True)
@@ -42,13 +43,13 @@ class EqualizeChannels(Pass):
     needs_data = True
     keeps_ranges = True
 
-    price: float = field(
-        default=1.0, metadata={"help": "Percent of the error that an extra Mul must remove per percent of latency."}
+    latency: float = field(
+        default=0.12, metadata={"help": "The estimated share of latency that extra Mul nodes may add."}
     )
 
     def __post_init__(self) -> None:
-        if not self.price >= 0:
-            raise ValueError("price must be 0 or more")
+        if not self.latency >= 0:
+            raise ValueError("latency must be 0 or more")
 
     def run(self, model: Model, context: Context) -> Outcome:
         body, channels = model.body, trace(model.body)
@@ -74,7 +75,7 @@ class EqualizeChannels(Pass):
         origins = rescale(model, channels, scales, offsets)
         spreads = _rescaled(body, channels, spreads, scales, origins)
         model.ranges = with_joins(body, {name: spread.whole() for name, spread in spreads.items()})
-        context.cache["spreads"] = body.nodes(), spreads
+        context.cache.update(spreads=(body.nodes(), spreads), attention=found.attention)
         for layer in channels.layers:
             if ((own := scales[channels.variables[layer.node.output]]) != 1).any():
                 outcome.matched.append(f"{layer.node}: scales span {own.max() / own.min():.3g}x")
@@ -94,12 +95,17 @@ class EqualizeChannels(Pass):
         free[np.concatenate([[PINNED], *(variables for variables, _ in sites)])] = False
         least = balance.harm(best)
         gain = (balance.harm(balance.solve(free, best)) - least) / least.sum()
-        work = _work(body)
-        return [
-            (variables, gates)
+        total, budget, declined = total_time(body), self.latency, []
+        offers = [
+            (gain[variables].sum(), sum(np.prod(body.shape(gate.source)) for gate in gates) * SCALED_GATE / total)
             for variables, gates in sites
-            if gain[variables].sum() < self.price * sum(np.prod(body.shape(gate.source)) for gate in gates) / work
         ]
+        for (removed, time), site in sorted(zip(offers, sites, strict=True), key=lambda o: -o[0][0] / o[0][1]):
+            if removed > PRICE * time and time <= budget:
+                budget -= time
+            else:
+                declined.append(site)
+        return declined
 
 
 def _sites(channels: Channels, gates: list[Gate]) -> list[tuple[Array, list[Gate]]]:
@@ -116,18 +122,6 @@ def _sites(channels: Channels, gates: list[Gate]) -> list[tuple[Array, list[Gate
         (np.unique(np.concatenate([channels.variables[gate.source].ravel() for gate in site])), site)
         for site in members.values()
     ]
-
-
-def _work(body: Graph) -> float:
-    """A rough latency, in elements of an elementwise operator."""
-    total = 0.0
-    for node in body.nodes():
-        size = 0 if node.op in MOVES else float(np.prod(body.shape(node.output)))
-        if layer := Layer.of(body, node):
-            rate = DEPTHWISE_PER_ELEMENT if layer.weight.shape[1] == 1 else DENSE_PER_ELEMENT
-            size *= 1 + layer.weight[0].size / rate
-        total += size
-    return total
 
 
 def _on_lattice(scales: Array, keep_one: bool) -> Array:

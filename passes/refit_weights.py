@@ -4,6 +4,7 @@ will really see, a layer can be fitted to give the float model's outputs instead
 from dataclasses import dataclass
 
 from qsurgeon.data.statistics import calibrate
+from qsurgeon.fitting.attention import Attention
 from qsurgeon.fitting.layerwise import FEWEST_SAMPLES, refit
 from qsurgeon.graph.grids import assign_grids
 from qsurgeon.graph.model import Model
@@ -27,8 +28,9 @@ class RefitWeights(Pass):
             return Outcome(declined=[("the model", f"checking a fit takes at least {FEWEST_SAMPLES} samples")])
         calibrate(model, context.samples)
         grids = assign_grids(model.body, model.ranges)
+        attention = context.cache.get("attention") or Attention.measure(model, context.samples)
         outcome = Outcome()
-        for node, method in refit(model.body, model.body.copy(), context.samples, grids, context.per_channel).items():
+        for node, method in refit(model.body, model.body.copy(), context.samples, grids, context.per_channel, attention).items():
             if method == "unchanged":
                 outcome.declined.append((str(node), "no change helped on the held-back samples"))
             else:

@@ -1,6 +1,6 @@
 """The range of each tensor over the calibration samples, reduced as they arrive."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from qsurgeon.graph.model import Model, Range
 from qsurgeon.graph.runtime import Session, Tensors
 from qsurgeon.parallel import imap
 from qsurgeon.progress import track
+
+
+Watch = tuple[Sequence[str], Callable[[int, Tensors], None]]
 
 
 def calibrate(model: Model, samples: Sequence[Tensors]) -> None:
@@ -32,11 +35,12 @@ def observe(graph: Graph, names: Iterable[str], samples: Sequence[Tensors]) -> d
 
 
 def extremes(
-    graph: Graph, shapes: Mapping[str, Shape], samples: Sequence[Tensors], keep: int = 1
+    graph: Graph, shapes: Mapping[str, Shape], samples: Sequence[Tensors], keep: int = 1, watch: Watch | None = None
 ) -> dict[str, tuple[Array, Array]]:
     """The lows and highs of the `keep` most extreme samples, along a new first axis, extreme first.
 
-    Each tensor is reduced along the axes where its entry in `shapes` is 1.
+    Each tensor is reduced along the axes where its entry in `shapes` is 1. `watch` lets a caller see
+    some whole tensors of each sample in the same run.
     """
     probe, ends = graph.copy(), {}
     for name, shape in shapes.items():
@@ -45,7 +49,7 @@ def extremes(
         ends[name] = [
             probe.add(op, [value, axes], f"{name}/{op}", noop_with_empty_axes=1) for op in ("ReduceMin", "ReduceMax")
         ]
-    session = Session(probe, [*(end for pair in ends.values() for end in pair), *graph.outputs])
+    session = Session(probe, [*(end for pair in ends.values() for end in pair), *graph.outputs, *(watch[0] if watch else ())])
 
     def measure(index: int) -> Array:
         values = session(samples[index])
@@ -53,6 +57,8 @@ def extremes(
         # The reductions skip a NaN, but it spreads to the outputs.
         if not all(np.isfinite(array).all() for array in (row, *(values[name] for name in graph.outputs))):
             _name_non_finite(graph, samples[index], index)
+        if watch:
+            watch[1](index, values)
         return row.reshape(1, 2, -1) * np.array([[-1], [1]], np.float32)
 
     best = None

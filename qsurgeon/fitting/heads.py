@@ -94,6 +94,11 @@ def importance(heads: list[Head], values: Tensors) -> Tensors:
 
     Scores and everything else get equal totals, such that an error as large as the signal costs 1.
     """
+    return appraise(heads, values)[0]
+
+
+def appraise(heads: list[Head], values: Tensors) -> tuple[Tensors, float]:
+    """The `importance`, and how much is at stake in the sample: the sum of its undecided scores."""
     logits = {head.name: head.logits(values[head.name]) for head in heads}
     is_score = {head.name: _is_score(head, logits[head.name]) for head in heads}
     chances = {name: expit(rows[is_score[name]]) for name, rows in logits.items()}
@@ -117,7 +122,7 @@ def importance(heads: list[Head], values: Tensors) -> Tensors:
         cost[~score] = other_shares[head.name] / (totals[1] * spread[~score])
         first, _, *rest = values[head.name].shape
         costs[head.name] = np.moveaxis((cost * head.gain[:, None] ** 2).reshape(-1, first, *rest), 0, 1)
-    return costs
+    return costs, totals[0]
 
 
 def _is_score(head: Head, logits: Array) -> Array:

@@ -11,13 +11,13 @@ class Patches:
         node = layer.node
         # A Gemm is a 1x1 Conv over a batch of single pixels.
         batch, self._channels, *before = (*graph.shape(node.inputs[0]), 1, 1)[:4]
-        self._grid = (batch, *(*graph.shape(node.output), 1, 1)[2:4])
-        self.positions = int(np.prod(self._grid))
+        self.grid = (batch, *(*graph.shape(node.output), 1, 1)[2:4])
+        self.positions = int(np.prod(self.grid))
         attrs = {"kernel_shape": [1, 1], "strides": [1, 1], "dilations": [1, 1], "pads": [0, 0], **node.attrs}
         self._sources, self._width = [], before[1]
         for axis, size in enumerate(before):
             stride, pad = attrs["strides"][axis], attrs["pads"][axis]
-            at = np.arange(self._grid[axis + 1])[:, None]
+            at = np.arange(self.grid[axis + 1])[:, None]
             taps = np.arange(attrs["kernel_shape"][axis]) * attrs["dilations"][axis]
             source = at * stride - pad + taps
             if node.op == "ConvTranspose":
@@ -27,7 +27,7 @@ class Patches:
 
     def inputs(self, x: Array, positions: Array, fill: float) -> Array:
         """[channels, taps, positions], with `fill` where a tap falls outside the input."""
-        item, row, column = np.unravel_index(positions, self._grid)
+        item, row, column = np.unravel_index(positions, self.grid)
         rows, columns = self._sources[0][row].T[:, None], self._sources[1][column].T[None]
         outside = ((rows < 0) | (columns < 0)).reshape(-1, len(positions))
         flat = _by_channel(x)

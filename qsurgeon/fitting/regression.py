@@ -13,7 +13,7 @@ from scipy.linalg import cho_solve
 from qsurgeon.graph.ir import Array
 from qsurgeon.fitting.survey import P
 
-DAMPING = P("DAMP",0.01)
+DAMPING = P("DAMP",0.002)
 BLOCK = 32
 
 
@@ -76,7 +76,7 @@ def _factor(centred: Array) -> tuple[Array, Array]:
     power = np.einsum("gkk->gk", gram)
     order = np.argsort(power, axis=1, kind="stable")
     # With few rows for each tap, the covariance is mostly chance.
-    damping = DAMPING + P("DK",0.5) * taps / count
+    damping = DAMPING + P("DK",0.3) * taps / count
     power += damping * (power + 0.1 * power.mean(1, keepdims=True)) + 1e-12
     gram = gram[np.arange(len(gram))[:, None, None], order[:, :, None], order[:, None, :]]
     return order, np.linalg.cholesky(gram)

@@ -47,8 +47,8 @@ class Probe:
         return values, {name: found[gradient] for name, gradient in self._gradients.items()}
 
     def map(
-        self, reduce: Callable[[Tensors, Tensors], R], samples: Sequence[Tensors], count: int, label: str
+        self, reduce: Callable[[Tensors, Tensors], R], samples: Sequence[Tensors], chosen: Sequence[int], label: str
     ) -> Iterator[R]:
-        """`reduce(values, gradients)` on `count` samples; a short set is reused in new directions."""
-        chosen = list(enumerate(np.arange(count) * len(samples) // count))
-        return track(imap(lambda pair: reduce(*self(samples[int(pair[1])], pair[0])), chosen), label, count)
+        """`reduce(values, gradients)` on the chosen samples, each in a direction of its own."""
+        found = imap(lambda turn: reduce(*self(samples[chosen[turn]], turn)), range(len(chosen)))
+        return track(found, label, len(chosen))

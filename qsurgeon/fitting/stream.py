@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from qsurgeon.graph.grids import Grid
-from qsurgeon.graph.ir import Graph, Node, TensorType, scalar
+from qsurgeon.graph.ir import Array, Graph, Node, TensorType, scalar
 from qsurgeon.graph.ops import MOVES
 from qsurgeon.graph.runtime import Session, Tensors
 
@@ -24,32 +24,34 @@ class Stream:
 
     def advance(self, target: str) -> Callable[[Tensors], Tensors]:
         """Move on until `target` is known. The result takes one sample's state to the new position."""
-        graph, given = self.graph, self._held
-        nodes = graph.ancestors([target], given)
-        made = [name for node in nodes for name in node.outputs]
-        self._done.update(made)
-        self._held = held = [
-            name
-            for name in (*given, *made)
-            if name == target or any(user.output not in self._done for user in graph.consumers(name))
-        ]
-        results = [name for name in held if name in made]
+        given = self._held
+        nodes = self._move(target)
+        held, results = self._held, [name for name in self._held if name not in given]
         if not results:
             return lambda state: {name: state[name] for name in held}
         read = {name for node in nodes for name in node.reads}
-        part = graph.extract(results, [name for name in given if name in read])
+        part = self.graph.extract(results, [name for name in given if name in read])
         session = Session(self._rounding(part), optimize=False)
         return lambda state: {name: value for name, value in (state | session(state)).items() if name in held}
 
-    def held_bytes(self, targets: Iterable[str]) -> int:
-        """The most that one sample's state holds in float on the way through these targets."""
-        graph, done, held, peak = self.graph, set[str](), list(self.graph.inputs), 0
+    def peak_bytes(self, targets: Iterable[str]) -> int:
+        """Move through these targets, and return the most that one sample's state would hold in float."""
+        peak = 0
         for target in targets:
-            made = [name for node in graph.ancestors([target], [*held, *done]) for name in node.outputs]
-            done.update(made)
-            held = [n for n in (*held, *made) if n == target or any(u.output not in done for u in graph.consumers(n))]
-            peak = max(peak, 4 * sum(int(np.prod(graph.shape(name))) for name in held))
+            self._move(target)
+            peak = max(peak, 4 * sum(int(np.prod(self.graph.shape(name))) for name in self._held))
         return peak
+
+    def _move(self, target: str) -> list[Node]:
+        nodes = self.graph.ancestors([target], self._held)
+        made = [name for node in nodes for name in node.outputs]
+        self._done.update(made)
+        self._held = [
+            name
+            for name in (*self._held, *made)
+            if name == target or any(user.output not in self._done for user in self.graph.consumers(name))
+        ]
+        return nodes
 
     def _rounding(self, part: Graph) -> Graph:
         """The same graph, with every tensor that has a grid as its integers, under its own name."""
@@ -57,7 +59,7 @@ class Stream:
         result.types, result.constants = dict(part.types), dict(part.constants)
         real: dict[str, str] = {}
 
-        def dequantize(name: str, grid: Grid) -> list[object]:
+        def dequantize(name: str, grid: Grid) -> list[Array]:
             parameters = [scalar(grid.scale), np.array(grid.zero, np.int8)]
             result.types[name] = TensorType(part.shape(name), np.dtype(np.int8))
             real[name] = result.add("DequantizeLinear", [name, *parameters], f"{name}:real")

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from qsurgeon.data.statistics import extremes
-from qsurgeon.fitting.channels import Channels
+from qsurgeon.fitting.attention import Attention, Glance, glance
+from qsurgeon.fitting.latency import total_time
+from qsurgeon.fitting.channels import Channels, trace
 from qsurgeon.fitting.heads import HEADROOM, Head
 from qsurgeon.fitting.saturation import needed, possible
 from qsurgeon.fitting.sensitivity import Probe
@@ -19,9 +22,10 @@ from qsurgeon.graph.model import Model, Range
 from qsurgeon.graph.runtime import Tensors
 import os
 P=lambda k,d: float(os.environ.get(k,d))
-PROBES = int(P("PROBES",16))
+PROBING_TIME = P("PROBING",5e8)  # in the units of `latency`: a small model gets more probes
+FEWEST_PROBES, MOST_PROBES = 12, 64
 FEW_POSITIONS = 16  # with fewer in a sample, a head channel's own range is a poor guess at its next value
-RARITY = P("RARITY",0.3)  # a metric loses at most the one sample, so a rare large error counts for less than its square
+RARITY = P("RARITY",0.15)  # a metric loses at most the one sample, so a rare large error counts for less than its square
 
 
 @dataclass(frozen=True)
@@ -60,13 +64,22 @@ class Survey:
     """Of each layer's output channels."""
     variance: Tensors
     """Of each layer's input channels."""
+    attention: Attention
+
+
+def current_spreads(model: Model, samples: Sequence[Tensors], cache: dict[str, Any]) -> dict[str, Spread]:
+    """The spreads that an earlier pass left in the cache if the graph is still the same, or new ones."""
+    if cache.get("spreads", [None])[0] != model.body.nodes():
+        found = survey(model, trace(model.body), samples)
+        cache.update(spreads=(model.body.nodes(), found.spreads), attention=found.attention)
+    return cache["spreads"][1]
 
 
 def survey(model: Model, channels: Channels, samples: Sequence[Tensors]) -> Survey:
     body = model.body
     inside = {node.output for gate in channels.gates for node in gate.nodes}
     inputs = list(dict.fromkeys(layer.node.inputs[0] for layer in channels.layers))
-    shapes = {name: channels.variables[name].shape for name in rounded(body)}
+    shapes = {name: _kept(body.shape(name), channels.variables[name]) for name in rounded(body)}
     probed = {name: shape for name, shape in shapes.items() if name not in inside}
     probed |= {layer.node.output: channels.variables[layer.node.output].shape for layer in channels.layers}
     probe = Probe(model, [*probed, *inputs])
@@ -74,12 +87,16 @@ def survey(model: Model, channels: Channels, samples: Sequence[Tensors]) -> Surv
     shapes |= {name: (1, len(head.gain), *(1,) * (len(shapes[name]) - 2)) for name, head in heads.items()}
     probed |= {name: shapes[name] for name in heads}
     keep = int(np.clip(len(samples) // 12, 3, 24))
+    glances: dict[int, Glance] = {}
+    watch = [head.name for head in probe.heads], lambda i, values: glances.update({i: glance(probe.heads, values)})
     tails = {
         name: _head_tails(body, heads[name], lows[0], highs[0]) if name in heads else _tails(body, name, lows, highs)
-        for name, (lows, highs) in extremes(body, shapes, samples, keep + 1).items()
+        for name, (lows, highs) in extremes(body, shapes, samples, keep + 1, watch).items()
     }
     marks = {name: high.start - high.length for name, (_, high) in tails.items() if name in probed}
-    sums = _probe(probe, probed, marks, inputs, samples)
+    attention = Attention.of([glances[index] for index in range(len(samples))])
+    chosen = attention.draw(int(np.clip(PROBING_TIME / (total_time(body) + 1), FEWEST_PROBES, MOST_PROBES)))
+    sums = _probe(probe, probed, marks, inputs, samples, chosen)
     share = min(keep / (len(samples) + 1), 1)
     spreads = {}
     for name, (low, high) in tails.items():
@@ -88,7 +105,14 @@ def survey(model: Model, channels: Channels, samples: Sequence[Tensors]) -> Surv
         spreads[name] = Spread(low, high, slope, exposure)
     slopes = {name: value for (kind, name), value in sums.items() if kind == "slope"}
     # A little of the mean stays, since bias correction is not perfect and padding sees it.
-    return Survey(spreads, slopes, {name: sums["square", name] - 0.9 * sums["mean", name] ** 2 for name in inputs})
+    return Survey(spreads, slopes, {name: sums["square", name] - 0.9 * sums["mean", name] ** 2 for name in inputs}, attention)
+
+
+def _kept(shape: Shape, variables: Array) -> Shape:
+    """The axes that are measured apart: those of the variables, or else the channels."""
+    if variables.size > 1 or len(shape) not in (2, 4):
+        return variables.shape
+    return (1, shape[1], *(1,) * (len(shape) - 2))
 
 
 def _tails(body: Graph, name: str, lows: Array, highs: Array) -> tuple[Tail, Tail]:
@@ -110,7 +134,7 @@ def _head_tails(body: Graph, head: Head, low: Array, high: Array) -> tuple[Tail,
 
 
 def _probe(
-    probe: Probe, shapes: dict[str, Shape], marks: Tensors, inputs: list[str], samples: Sequence[Tensors]
+    probe: Probe, shapes: dict[str, Shape], marks: Tensors, inputs: list[str], samples: Sequence[Tensors], chosen: list[int]
 ) -> dict[tuple[str, str], Array]:
     def reduce(values: Tensors, gradients: Tensors) -> dict[tuple[str, str], Array]:
         sums = {}
@@ -130,9 +154,9 @@ def _probe(
         return sums
 
     total: dict[tuple[str, str], Array] = {}
-    for sums in probe.map(reduce, samples, PROBES, "Weighing channels"):
+    for sums in probe.map(reduce, samples, chosen, "Weighing channels"):
         for key, value in sums.items():
-            total[key] = total.get(key, 0) + np.nan_to_num(value.astype(np.float64), posinf=0) / PROBES
+            total[key] = total.get(key, 0) + np.nan_to_num(value.astype(np.float64), posinf=0) / len(chosen)
     return total
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from qsurgeon.data.samples import hold_back
 from qsurgeon.data.subsets import spread
+from qsurgeon.fitting.attention import Attention
 from qsurgeon.fitting.heads import find_heads, importance
 from qsurgeon.fitting.sensitivity import Probe
 from qsurgeon.graph.ir import Array, Graph
@@ -29,7 +30,7 @@ def swap_within(
     measurement accepts a count.
     """
     fitting, held = hold_back(samples)
-    swapper = Swapper(model.body, sites, to, fitting)
+    swapper = Swapper(model, sites, to, fitting)
     harms = _harms(model, swapper, sites, fitting)
     order = sorted(sites, key=harms.__getitem__)
     expected = np.cumsum([0, *(harms[site] for site in order)])
@@ -57,7 +58,8 @@ def _harms(
     def power(values: Tensors, gradients: Tensors) -> dict[str, Array]:
         return {name: np.square(g).sum((0, *range(2, g.ndim))) for name, g in gradients.items()}
 
-    found = list(Probe(model, [site.output for site in sites]).map(power, samples, PROBES, "Ranking swaps"))
+    probe = Probe(model, [site.output for site in sites])
+    found = list(probe.map(power, samples, swapper.attention.draw(PROBES), "Ranking swaps"))
     return {
         site: float(np.sum(swapper.errors(site) * sum(p.get(site.output, 0) for p in found))) / PROBES
         for site in sites
