@@ -9,6 +9,7 @@ from math import ceil
 
 from qsurgeon.data.samples import Samples, hold_back
 from qsurgeon.data.statistics import calibrate
+from qsurgeon.fitting.attention import Attention
 from qsurgeon.graph.grids import assign_grids
 from qsurgeon.graph.model import Model
 from qsurgeon.passes.base import Context, Outcome, Pass
@@ -56,7 +57,8 @@ class Distill(Pass):
         samples = Samples.of(context.samples)
         if samples.distinct < FEWEST_SAMPLES:
             raise Untrainable(f"training takes at least {FEWEST_SAMPLES} distinct calibration samples")
-        lesson = Lesson.of(model, context.teacher or model, samples[0])
+        teacher = context.teacher or model
+        lesson = Lesson.of(model, teacher, samples[0])
         fitting, held = _split(samples)
         grids = None
         if self.quantize:
@@ -65,7 +67,7 @@ class Distill(Pass):
 
         from qsurgeon.training.trainer import Trainer  # TensorFlow takes seconds to import
 
-        trainer = Trainer(lesson, fitting, grids, context.per_channel)
+        trainer = Trainer(lesson, fitting, Attention.measure(teacher, fitting), grids, context.per_channel)
         first, best = trainer.train(held, deadline, self.steps)
         if not best.layers:
             raise Untrainable(f"none of {trainer.steps} training steps helped on the held-back samples")

@@ -72,7 +72,7 @@ class SwapActivations(Pass):
         remaining: dict[Site, str] = {}
         unscaled = [site for site in sites if not can_scale(model.body, site)]
         if self.budget is None:
-            model.body = Swapper(model.body, sites, self.to, context.samples).swap(sites)
+            model.body = Swapper(model, sites, self.to, context.samples).swap(sites)
         else:
             error, costs = swap_within(model, sites, self.to, context.samples, self.budget / 100)
             for site, cost in costs.items():

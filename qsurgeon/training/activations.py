@@ -9,6 +9,7 @@ from typing import Literal, get_args
 
 import numpy as np
 
+from qsurgeon.fitting.attention import Attention
 from qsurgeon.graph.ir import Array, Graph, Node, scalar
 from qsurgeon.graph.ops import gates, per_channel
 from qsurgeon.graph.runtime import Session, Tensors
@@ -24,7 +25,7 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 BINS = 161
 _STRETCH = 14.0  # bins lie evenly in asinh(z): 0.07 apart at zero, and out to 150
 CENTRES = np.sinh((np.arange(BINS) - BINS // 2) / _STRETCH)
-MOST_POSITIONS = 1024
+MOST_SAMPLES, MOST_POSITIONS = 48, 512
 _GAINS, _SHIFTS = (
     grid.ravel() for grid in np.meshgrid(2 ** (np.arange(-48, 17) / 16), np.arange(-20, 41) / 10)
 )
@@ -94,26 +95,29 @@ def is_exact(graph: Graph, site: Site, to: Replacement) -> bool:
     return np.allclose(curves(graph, site), evaluate(to, CENTRES), rtol=1e-6, atol=1e-7)
 
 
-def histograms(graph: Graph, sites: Sequence[Site], samples: Sequence[Tensors]) -> dict[Site, Array]:
-    """The share of each channel's values that falls in each bin: [channels, bins]."""
-    session = Session(graph, [site.source for site in sites])
+def histograms(
+    graph: Graph, sites: Sequence[Site], samples: Sequence[Tensors], attention: Attention
+) -> dict[Site, Array]:
+    """The share of each channel's values that falls in each bin, where it matters: [channels, bins]."""
+    session, chosen = Session(graph, [site.source for site in sites]), attention.best(MOST_SAMPLES)
 
-    def count(sample: Tensors) -> list[Array]:
-        values = session(sample)
-        return [_count(values[site.source]) for site in sites]
+    def count(index: int) -> list[Array]:
+        values = session(samples[index])
+        return [_count(values[site.source], attention, index) for site in sites]
 
     totals = [np.zeros((graph.shape(site.source)[1], BINS)) for site in sites]
-    for counts in track(imap(count, samples), "Measuring activations", len(samples)):
+    for counts in track(imap(count, chosen), "Measuring activations", len(chosen)):
         for total, counted in zip(totals, counts, strict=True):
             total += counted
     # A trace of every ordinary value keeps the fit sane for a channel that these samples never woke.
     prior = 2e-5 * (np.abs(CENTRES) < 5)
-    return {site: total / len(samples) + prior for site, total in zip(sites, totals, strict=True)}
+    return {site: total / len(chosen) + prior for site, total in zip(sites, totals, strict=True)}
 
 
-def _count(z: Array) -> Array:
+def _count(z: Array, attention: Attention, sample: int) -> Array:
     rows = np.moveaxis(z, 1, 0).reshape(z.shape[1], -1)
-    rows = rows[:, :: rows.shape[1] // MOST_POSITIONS | 1]
+    grid = (len(z), *z.shape[2:]) if z.ndim == 4 else (rows.shape[1], 1, 1)
+    rows = rows[:, attention.positions(sample, grid, min(rows.shape[1], MOST_POSITIONS))]
     bins = np.clip(np.arcsinh(rows) * _STRETCH + (BINS / 2), 0, BINS - 1).astype(np.intp)
     bins += np.arange(len(rows))[:, None] * BINS
     return np.bincount(bins.ravel(), minlength=len(rows) * BINS).reshape(-1, BINS) / rows.shape[1]
@@ -129,18 +133,18 @@ class Fit:
     error: Array
 
 
-def fit(to: Replacement, curve: Array, shares: Array, c: Array | None = None, centred: bool = True) -> Fit:
-    """The best stand-in; for a given `c` if there is one, and with `d` = 0 unless `centred`."""
+def fit(to: Replacement, curve: Array, shares: Array, freedom: Array, c: Array | None = None) -> Fit:
+    """The best stand-in, for a given `c` if there is one. `freedom`, 0..1, is how far `d` may leave 0."""
     gains, shifts = (_GAINS, _SHIFTS) if to != "relu" else (np.ones(161), np.arange(-60, 101) / 20)
     candidates = evaluate(to, CENTRES[:, None] * gains + shifts)
-    shares = shares / shares.sum(1, keepdims=True)
-    if centred:
-        curve = curve - (shares * curve).sum(1, keepdims=True)
-    cross = (shares * curve) @ candidates
-    power = shares @ candidates**2 - centred * (shares @ candidates) ** 2
+    shares, freedom = shares / shares.sum(1, keepdims=True), freedom[:, None]
+    mean, means = (shares * curve).sum(1, keepdims=True), shares @ candidates
+    wanted = (shares * curve**2).sum(1, keepdims=True) - freedom * mean**2
+    cross = (shares * curve) @ candidates - freedom * mean * means
+    power = shares @ candidates**2 - freedom * means**2
     # ReLU lets any factor through, so its `c` is free even when one is given: `a` and `b` make up the rest.
     factors = np.clip(cross / (power + 1e-12), 1 / 16, 8) if c is None or to == "relu" else c[:, None]
-    errors = (shares * curve**2).sum(1, keepdims=True) - 2 * factors * cross + factors**2 * power
+    errors = wanted - 2 * factors * cross + factors**2 * power
     best = errors.argmin(1)
     chosen = np.arange(len(best)), best
     found = np.broadcast_to(factors, errors.shape)[chosen]

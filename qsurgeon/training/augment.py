@@ -9,10 +9,12 @@ import cv2
 import numpy as np
 
 from qsurgeon.data.images import Canvas
+from qsurgeon.fitting.attention import Attention
 from qsurgeon.graph.ir import Array, Graph
 from qsurgeon.graph.runtime import Tensors
 
 CACHE_BYTES = 600_000_000
+SPOTS = 32
 
 
 def sole_canvas(graph: Graph) -> Canvas | None:
@@ -24,8 +26,8 @@ def sole_canvas(graph: Graph) -> Canvas | None:
 class Augmenter:
     """Zooms, turns, flips, recolours, joins and blends pictures. Other inputs are only blended."""
 
-    def __init__(self, graph: Graph, samples: Sequence[Tensors]) -> None:
-        self._samples, self._canvas = samples, sole_canvas(graph)
+    def __init__(self, graph: Graph, samples: Sequence[Tensors], attention: Attention) -> None:
+        self._samples, self._attention, self._canvas = samples, attention, sole_canvas(graph)
         if canvas := self._canvas:
             self._picture = lru_cache(CACHE_BYTES // (4 * prod(canvas.shape)))(
                 partial(_picture, canvas, samples)
@@ -59,13 +61,18 @@ class Augmenter:
         return np.concatenate([np.concatenate(row, 1) for row in tiles])
 
     def _view(self, random: np.random.Generator, height: int, width: int) -> Array:
-        source = self._picture(int(random.integers(len(self._samples))))
+        index = int(random.integers(len(self._samples)))
+        source = self._picture(index)
         size, view = np.array(source.shape[1::-1]), np.array([width, height])
         steps = np.exp(random.uniform(-0.5, 0.55) + random.normal(0, 0.08, 2))  # source pixels a pixel
         turn = random.normal(0, 0.15) * (random.random() < 0.5)
         linear = np.array([[np.cos(turn), -np.sin(turn)], [np.sin(turn), np.cos(turn)]]) * steps
         linear[:, 0] *= random.choice([-1, 1])
-        centre = size / 2 + random.uniform(-0.5, 0.5, 2) * np.maximum(size - steps * view, 0)
+        # Look near something that matters, and past the picture's edge only if the view is larger.
+        spot = random.choice(self._attention.positions(index, (1, SPOTS, SPOTS), 256))
+        aim = np.array(divmod(spot, SPOTS))[::-1] / SPOTS * size + random.uniform(-0.3, 0.3, 2) * view * steps
+        room = np.maximum(size - steps * view, 0) / 2
+        centre = size / 2 + np.clip(aim - size / 2, -room, room)
         affine = np.column_stack([linear, centre - linear @ view / 2])
         flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
         warped = cv2.warpAffine(source, affine, (width, height), flags=flags, borderMode=cv2.BORDER_REFLECT)

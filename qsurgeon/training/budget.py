@@ -6,7 +6,6 @@ import numpy as np
 
 from qsurgeon.data.samples import hold_back
 from qsurgeon.data.subsets import spread
-from qsurgeon.fitting.attention import Attention
 from qsurgeon.fitting.heads import find_heads, importance
 from qsurgeon.fitting.sensitivity import Probe
 from qsurgeon.graph.ir import Array, Graph

@@ -16,7 +16,7 @@ from qsurgeon.training.optimizer import Block
 
 RARE = -2.0  # a channel whose logit is usually below this is a score
 BACKGROUND = 0.1  # what a cell without any object counts for; the mean cell counts 1
-REGRESSION_WEIGHT = 3.0
+REGRESSION_WEIGHT, LOGIT_WEIGHT = 3.0, 1.0
 KNEE = 0.2  # errors beyond this many standard deviations count linearly
 
 
@@ -61,10 +61,12 @@ class OutputLoss:
                 chance = tf.sigmoid(wanted)
                 divergence = tf.nn.softplus(found) - tf.nn.softplus(wanted) - chance * (found - wanted)
                 total += tf.reduce_sum(divergence * scores * (others + BACKGROUND * self._usual))
-            if not scores.all():
-                miss = tf.sqrt(tf.square((found - wanted) / self._spreads[name]) + KNEE**2) - KNEE
-                share = REGRESSION_WEIGHT * (1 - scores) / (1 - scores).sum()
-                total += tf.reduce_sum(miss * share * (overall + BACKGROUND * self._usual))
+            # Scores count as numbers too: low logits are all there is to learn rare classes from.
+            miss = tf.sqrt(tf.square((found - wanted) / self._spreads[name]) + KNEE**2) - KNEE
+            share = np.where(
+                scores, LOGIT_WEIGHT / max(scores.sum(), 1), REGRESSION_WEIGHT / max((1 - scores).sum(), 1)
+            )
+            total += tf.reduce_sum(miss * share.astype(np.float32) * (overall + BACKGROUND * self._usual))
             cells += found.shape[0]
         return total / (cells * self._usual)
 

@@ -20,7 +20,7 @@ MOMENTUM, MEMORY = 0.9, 0.99
 DAMPING = 0.1  # a direction with less than this share of a channel's variance is not enlarged further
 
 
-def whitening(moments: Array) -> Array:
+def whitening(moments: Array, rows: int) -> Array:
     """From the second moments of inputs that end in a constant 1, the basis that centres and whitens them."""
     mean = moments[:, -1:, :-1]
     covariance = moments[:, :-1, :-1] - mean.mT @ mean
@@ -28,7 +28,8 @@ def whitening(moments: Array) -> Array:
     # A channel that was nearly silent on these samples may not be on others.
     spread = np.sqrt(variance + 0.02 * variance.mean() + 1e-3 * mean[:, 0] ** 2 + 1e-12)[:, :, None]
     values, vectors = np.linalg.eigh(covariance / spread / spread.mT)
-    inverse = vectors / np.sqrt(np.maximum(values, 0) + DAMPING)[:, None] / spread
+    damping = DAMPING + min(len(values[0]) / rows, 1)  # from few rows, small eigenvalues are chance
+    inverse = vectors / np.sqrt(np.maximum(values, 0) + damping)[:, None] / spread
     basis = np.zeros_like(moments)
     basis[:, :-1, :-1], basis[:, -1:, :-1], basis[:, -1, -1] = inverse, -mean @ inverse, 1
     return basis

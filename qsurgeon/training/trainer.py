@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from qsurgeon.fitting.attention import Attention
 from qsurgeon.graph.grids import Grid
 from qsurgeon.graph.layers import Layer
 from qsurgeon.graph.runtime import Session, Tensors
@@ -43,13 +44,14 @@ class Trainer:
         self,
         lesson: Lesson,
         samples: Sequence[Tensors],
+        attention: Attention,
         grids: Mapping[str, Grid] | None = None,
         per_channel: bool = True,
     ) -> None:
         """With `grids`, the student's activations and weights are rounded as in the int8 model."""
         self._whole, self._small = lesson, lesson.cropped()
         self._grids, self._per_channel = grids, per_channel
-        small, self._augmenter = self._small, Augmenter(lesson.student, samples)
+        small, self._augmenter = self._small, Augmenter(lesson.student, samples, attention)
         seen = [self._augmenter.draw((0, index), small.student) for index in range(SURVEYED)]
         self._weights = Weights(small.student, seen)
         self._outputs = OutputLoss(lesson.heads, [as_values(v) for v in imap(Session(small.teacher), seen)])

@@ -21,7 +21,10 @@ class Weights:
     def __init__(self, graph: Graph, samples: Sequence[Tensors]) -> None:
         self._layers = layers(graph)
         moments = _moments(graph, self._layers, samples)
-        self._blocks = [_blocks(layer, found) for layer, found in zip(self._layers, moments, strict=True)]
+        self._blocks = [
+            _blocks(layer, found, Patches(graph, layer).positions, len(samples))
+            for layer, found in zip(self._layers, moments, strict=True)
+        ]
         self.blocks = [block for blocks in self._blocks for block in blocks]
 
     def __len__(self) -> int:
@@ -72,14 +75,18 @@ def _moments(graph: Graph, trained: Sequence[Layer], samples: Sequence[Tensors])
     return totals
 
 
-def _blocks(layer: Layer, moments: list[Array]) -> list[Block]:
+def _blocks(layer: Layer, moments: list[Array], positions: int, samples: int) -> list[Block]:
     parts = _parts(layer.weight.reshape(layer.groups, len(layer.bias) // layer.groups, -1))
     bias = layer.bias.reshape(layer.groups, -1, 1) / len(parts)
+    # A layer with few positions for its width, as after a global pool, would learn each batch by heart.
+    caution = min(np.sqrt(4 * positions / layer.weight[0].size), 1)
     blocks = []
     for part, moment in zip(parts, moments, strict=True):
         value = np.concatenate([part, bias], 2)
         mean = (value * moment[:, -1:]).sum(2)
         variance = np.maximum((value @ moment * value).sum(2) - mean**2, 0)
         spread = np.sqrt(variance + 0.05 * np.median(variance) + 1e-12)
-        blocks.append(Block(value, spread, whitening(moment)))
+        blocks.append(
+            Block(value, caution * spread, whitening(moment, min(positions, MOST_POSITIONS) * samples))
+        )
     return blocks

@@ -6,6 +6,7 @@ import pytest
 from helpers import load, samples_for
 
 from qsurgeon.demo_data import shapes
+from qsurgeon.fitting.attention import Attention
 from qsurgeon.graph.ir import ints
 from qsurgeon.graph.layers import layers
 from qsurgeon.graph.runtime import noise
@@ -18,7 +19,10 @@ from qsurgeon.training.weights import Weights
 def test_made_up_samples_are_new_repeatable_and_in_range(kind):
     body = load(f"g ({kind} x) => (float[] y) {{ a = Cast<to=1>(x) y = Neg(a) }}").body
     samples = [noise(body, seed) for seed in range(4)]
-    known, augmenter = np.stack([sample["x"] for sample in samples]), Augmenter(body, samples)
+    known, augmenter = (
+        np.stack([sample["x"] for sample in samples]),
+        Augmenter(body, samples, Attention.even(4)),
+    )
     drawn = np.stack([augmenter.draw((seed,), body)["x"] for seed in range(12)])
     assert (drawn.shape[1:], drawn.dtype) == (known.shape[1:], known.dtype)
     assert known.min() - 1e-6 <= drawn.min() and drawn.max() <= known.max() + 1e-6
