@@ -14,4 +14,5 @@ passes:
   - decompose_pools
   - equalize_channels
   - clip_ranges
+  - widen_channels
   - refit_weights

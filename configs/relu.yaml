@@ -8,4 +8,5 @@ passes:
   - distill: {minutes: 25}
   - equalize_channels
   - clip_ranges
+  - widen_channels
   - refit_weights

@@ -15,4 +15,5 @@ passes:
   - decompose_pools
   - equalize_channels
   - clip_ranges
+  - widen_channels
   - refit_weights

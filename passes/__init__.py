@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from qsurgeon.passes.refit_weights import RefitWeights as RefitWeights
     from qsurgeon.passes.split_concat import SplitConcat as SplitConcat
     from qsurgeon.passes.swap_activations import SwapActivations as SwapActivations
+    from qsurgeon.passes.widen_channels import WidenChannels as WidenChannels
 
 __all__ = ["Context", "Declined", "Outcome", "Pass", "SitePass", "available", "built_in", "find"]
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from qsurgeon.data.subsets import spread
-from qsurgeon.fitting.channels import trace
 from qsurgeon.fitting.clipping import best_range, pixel_range, union, with_joins
 from qsurgeon.fitting.sharing import joined
 from qsurgeon.fitting.survey import current_spreads
@@ -37,7 +36,7 @@ class ClipRanges(Pass):
         for unit in _units(body, ranges):
             ranges.update(dict.fromkeys(unit, best_range([spreads[name] for name in unit])))
         for name in body.inputs:
-            seen = Range(-spreads[name].low.peak.max().item(), spreads[name].high.peak.max().item())
+            seen = spreads[name].seen()
             images = [sample[name] for sample in spread(context.samples, 2)]
             ranges[name] = pixel_range(images, seen) or seen
         outcome = Outcome()

@@ -18,16 +18,14 @@ from qsurgeon.fitting.posing import pose
 from qsurgeon.fitting.rescaling import carry_offsets, costs_a_node, rescale, shiftable
 from qsurgeon.fitting.saturation import needed
 from qsurgeon.fitting.sharing import Partition, rounded
-from qsurgeon.fitting.survey import Spread, survey
-from qsurgeon.fitting.tails import Tail
+from qsurgeon.fitting.survey import remember, survey
+from qsurgeon.fitting.tails import Spread, Tail
 from qsurgeon.graph.ir import Array, Graph
-from qsurgeon.graph.layers import Layer
 from qsurgeon.graph.model import Model
-from qsurgeon.graph.ops import MOVES, Gate
+from qsurgeon.graph.ops import Gate
 from qsurgeon.passes.base import Context, Outcome, Pass
 
-from qsurgeon.fitting.survey import P
-PRICE = P("PRICE",3.0)  # an extra Mul must remove this many percent of the squared error per percent of latency
+PRICE = 1.0  # an extra Mul must remove this many percent of the squared error per percent of latency
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,7 @@ class EqualizeChannels(Pass):
     keeps_ranges = True
 
     latency: float = field(
-        default=0.12, metadata={"help": "The estimated share of latency that extra Mul nodes may add."}
+        default=0.15, metadata={"help": "The estimated share of latency that extra Mul nodes may add."}
     )
 
     def __post_init__(self) -> None:
@@ -64,7 +62,9 @@ class EqualizeChannels(Pass):
         scales = balance.solve(free)
         for variables, gates in self._not_worth_a_node(body, channels, balance, scales):
             free[variables] = False
-            outcome.declined += [(str(gate.product), "the gain would not pay for an extra Mul") for gate in gates]
+            outcome.declined += [
+                (str(gate.product), "other sites gain more for the latency of an extra Mul") for gate in gates
+            ]
         scales = balance.solve(free, scales)
         _respect_ceilings(channels, spreads, scales, free)
         for variables, _ in _sites(channels, channels.gates):
@@ -75,7 +75,7 @@ class EqualizeChannels(Pass):
         origins = rescale(model, channels, scales, offsets)
         spreads = _rescaled(body, channels, spreads, scales, origins)
         model.ranges = with_joins(body, {name: spread.whole() for name, spread in spreads.items()})
-        context.cache.update(spreads=(body.nodes(), spreads), attention=found.attention)
+        remember(context.cache, body, spreads, found.attention)
         for layer in channels.layers:
             if ((own := scales[channels.variables[layer.node.output]]) != 1).any():
                 outcome.matched.append(f"{layer.node}: scales span {own.max() / own.min():.3g}x")
@@ -97,10 +97,15 @@ class EqualizeChannels(Pass):
         gain = (balance.harm(balance.solve(free, best)) - least) / least.sum()
         total, budget, declined = total_time(body), self.latency, []
         offers = [
-            (gain[variables].sum(), sum(np.prod(body.shape(gate.source)) for gate in gates) * SCALED_GATE / total)
+            (
+                gain[variables].sum(),
+                sum(np.prod(body.shape(gate.source)) for gate in gates) * SCALED_GATE / total,
+            )
             for variables, gates in sites
         ]
-        for (removed, time), site in sorted(zip(offers, sites, strict=True), key=lambda o: -o[0][0] / o[0][1]):
+        for (removed, time), site in sorted(
+            zip(offers, sites, strict=True), key=lambda o: -o[0][0] / o[0][1]
+        ):
             if removed > PRICE * time and time <= budget:
                 budget -= time
             else:

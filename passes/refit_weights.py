@@ -25,12 +25,16 @@ class RefitWeights(Pass):
 
     def run(self, model: Model, context: Context) -> Outcome:
         if len(context.samples) < FEWEST_SAMPLES:
-            return Outcome(declined=[("the model", f"checking a fit takes at least {FEWEST_SAMPLES} samples")])
+            return Outcome(
+                declined=[("the model", f"checking a fit takes at least {FEWEST_SAMPLES} samples")]
+            )
         calibrate(model, context.samples)
         grids = assign_grids(model.body, model.ranges)
         attention = context.cache.get("attention") or Attention.measure(model, context.samples)
         outcome = Outcome()
-        for node, method in refit(model.body, model.body.copy(), context.samples, grids, context.per_channel, attention).items():
+        for node, method in refit(
+            model.body, model.body.copy(), context.samples, grids, context.per_channel, attention
+        ).items():
             if method == "unchanged":
                 outcome.declined.append((str(node), "no change helped on the held-back samples"))
             else:

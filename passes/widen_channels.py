@@ -20,7 +20,7 @@ from qsurgeon.passes.base import Context, Outcome, Pass
 # Kernels work on this many channels at once, so fewer cost as much.
 DENSE_TILE, DEPTHWISE_TILE = 8, 16
 MOST_COPIES = 8
-LEAST_GAIN = 0.015  # harm removed per unit of added latency: a healthy model is left as it is
+LEAST_GAIN = 0.01  # harm removed per unit of added latency: a healthy model is left as it is
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,10 @@ class WidenChannels(Pass):
     keeps_ranges = True
 
     latency: float = field(
-        default=0.12,
-        metadata={"help": "The estimated share of latency to add at most, the Muls of equalize_channels included."},
+        default=0.15,
+        metadata={
+            "help": "The estimated share of latency to add at most, the Muls of equalize_channels included."
+        },
     )
 
     def __post_init__(self) -> None:
@@ -51,9 +53,11 @@ class WidenChannels(Pass):
         spreads = current_spreads(model, context.samples, context.cache)
         calibrate(model, context.samples)
         grids = assign_grids(body, model.ranges)
-        sources = {node: (fused_clamp(body, node) or node).output for node in body.nodes() if dense(body, node)}
+        sources = {
+            node: (fused_clamp(body, node) or node).output for node in body.nodes() if dense(body, node)
+        }
         count = 1 + max(int(numbers.max()) for numbers in ids.values())
-        # The error of a dense layer's own rounding falls with the square of the copies; later errors only average.
+        # A dense layer's own rounding falls with the square of the copies; later errors only average.
         harm = np.zeros((2, count))
         for name, spread in spreads.items():
             if spread.sensitivity is not None and spread.sensitivity.size == len(ids[name]):
@@ -66,10 +70,12 @@ class WidenChannels(Pass):
         outcome = Outcome()
         for node in sources:
             if extra := (copies[ids[node.output]] - 1).sum():
-                outcome.matched.append(f"{node}: {len(ids[node.output])} channels to {len(ids[node.output]) + extra}")
+                outcome.matched.append(
+                    f"{node}: {len(ids[node.output])} channels to {len(ids[node.output]) + extra}"
+                )
         if not outcome.matched:
             return Outcome(declined=[("the model", "no channel's error is worth the latency that is left")])
-        repeat(body, ids, copies, {node.output: grids[name].scale for node, name in sources.items()})
+        repeat(model, ids, copies, {node.output: grids[name].scale for node, name in sources.items()})
         outcome.notes.append(
             f"By estimate, this removes {1 - _harm(harm, copies).sum() / harm.sum():.0%} of the activations' "
             f"squared error for {np.dot(copies - 1, times):.0%} more latency."
@@ -83,7 +89,9 @@ def _harm(harm: Array, copies: Array) -> Array:
 
 def _bundles(body: Graph, ids: dict[str, Array]) -> list[tuple[Array, int]]:
     """The strands of each dense layer, and how many channels to add to it at a time."""
-    depthwise = {n for node in body.nodes("Conv") if is_depthwise(body, node) for n in ids[node.output].tolist()}
+    depthwise = {
+        n for node in body.nodes("Conv") if is_depthwise(body, node) for n in ids[node.output].tolist()
+    }
     bundles, seen = [], {FIXED}
     for node in body.nodes():
         if dense(body, node) and (own := set(ids[node.output].tolist()) - seen):
@@ -99,7 +107,9 @@ def _allocate(bundles: list[tuple[Array, int]], harm: Array, times: Array, budge
     def offer(index: int) -> tuple[float, int, float, list[int]]:
         members, tile = bundles[index]
         levels = copies[members] + np.arange(tile)[:, None]
-        gains = (_harm(harm[:, members], levels) - _harm(harm[:, members], levels + 1)) * (levels < MOST_COPIES)
+        gains = (_harm(harm[:, members], levels) - _harm(harm[:, members], levels + 1)) * (
+            levels < MOST_COPIES
+        )
         best = np.argsort(-gains, axis=None, kind="stable")[: tile - copies[members].sum() % tile]
         chosen = members[best % len(members)]
         time = times[chosen].sum() + 1e-12

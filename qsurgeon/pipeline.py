@@ -21,7 +21,7 @@ from qsurgeon.tflite.convert import INTEGER_FORMATS, check_lowering, convert
 from qsurgeon.tflite.prepare import prepare
 from qsurgeon.tflite.targets import TARGETS
 
-TUNING = ("equalize_channels", "clip_ranges", "refit_weights")
+TUNING = ("equalize_channels", "clip_ranges", "widen_channels", "refit_weights")
 """They fit the graph, as it stands, to 8-bit activations. So they come last, and serve no other format."""
 NO_DATA = "it needs calibration samples"
 

@@ -12,7 +12,6 @@ from qsurgeon.graph.runtime import Session, Tensors
 from qsurgeon.parallel import imap
 from qsurgeon.progress import track
 
-
 Watch = tuple[Sequence[str], Callable[[int, Tensors], None]]
 
 
@@ -35,7 +34,11 @@ def observe(graph: Graph, names: Iterable[str], samples: Sequence[Tensors]) -> d
 
 
 def extremes(
-    graph: Graph, shapes: Mapping[str, Shape], samples: Sequence[Tensors], keep: int = 1, watch: Watch | None = None
+    graph: Graph,
+    shapes: Mapping[str, Shape],
+    samples: Sequence[Tensors],
+    keep: int = 1,
+    watch: Watch | None = None,
 ) -> dict[str, tuple[Array, Array]]:
     """The lows and highs of the `keep` most extreme samples, along a new first axis, extreme first.
 
@@ -47,9 +50,13 @@ def extremes(
         value = name if graph.types[name].dtype == np.float32 else probe.add("Cast", [name], "float", to=1)
         axes = ints(*(axis for axis, size in enumerate(shape) if size == 1))
         ends[name] = [
-            probe.add(op, [value, axes], f"{name}/{op}", noop_with_empty_axes=1) for op in ("ReduceMin", "ReduceMax")
+            probe.add(op, [value, axes], f"{name}/{op}", noop_with_empty_axes=1)
+            for op in ("ReduceMin", "ReduceMax")
         ]
-    session = Session(probe, [*(end for pair in ends.values() for end in pair), *graph.outputs, *(watch[0] if watch else ())])
+    session = Session(
+        probe,
+        [*(end for pair in ends.values() for end in pair), *graph.outputs, *(watch[0] if watch else ())],
+    )
 
     def measure(index: int) -> Array:
         values = session(samples[index])
@@ -66,7 +73,9 @@ def extremes(
         best = row if best is None else np.sort(np.concatenate([best, row]), axis=0)[-keep:]
     if best is None:
         raise Refused("There are no calibration samples. Give --calib.")
-    parts = np.split(best[::-1], np.cumsum([np.prod(shape, dtype=int) for shape in shapes.values()])[:-1], axis=2)
+    parts = np.split(
+        best[::-1], np.cumsum([np.prod(shape, dtype=int) for shape in shapes.values()])[:-1], axis=2
+    )
     return {
         name: (-part[:, 0].reshape(-1, *shape), part[:, 1].reshape(-1, *shape))
         for (name, shape), part in zip(shapes.items(), parts, strict=True)

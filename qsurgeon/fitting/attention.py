@@ -8,19 +8,17 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from qsurgeon.fitting.heads import Head, find_heads, appraise
+from qsurgeon.fitting.heads import Head, appraise, find_heads
 from qsurgeon.graph.ir import Array
 from qsurgeon.graph.model import Model
 from qsurgeon.graph.runtime import Session, Tensors
 from qsurgeon.parallel import imap
 from qsurgeon.progress import track
-import os
-P=lambda k,d: float(os.environ.get(k,d))
 
 SIDE = 48
-BLUR = P("BLUR",1.5)  # in cells of the map: a cell of a head depends on its surroundings
-EVEN_SHARE = P("EVEN",0.2)
-MOST_WEIGHT = P("MOSTW",4)
+BLUR = 1.5  # in cells of the map: a cell of a head depends on its surroundings
+EVEN_SHARE = 0.2
+MOST_WEIGHT = 4
 
 Glance = tuple[float, Array | None]
 """How much is at stake in a sample, and a square map of where, if the heads are feature maps."""

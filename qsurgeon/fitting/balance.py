@@ -68,7 +68,9 @@ class Balance:
         """For each variable: its harm, and the rising and falling parts of half the total's slope."""
         a, terms = self.activations, np.zeros((3, self.count))
         s = scales[a.variable]
-        (top, top_share), (bottom, bottom_share) = (_peak(end / s, a.grid, sharpness) for end in (a.above, a.below))
+        (top, top_share), (bottom, bottom_share) = (
+            _peak(end / s, a.grid, sharpness) for end in (a.above, a.below)
+        )
         span = top + bottom + 1e-30
         harm = a.sensitivity * (s * span / 255) ** 2 / 12
         pull = np.bincount(a.grid, harm)[a.grid] * (top * top_share + bottom * bottom_share) / span

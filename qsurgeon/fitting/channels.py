@@ -133,7 +133,13 @@ class _Tracer:
         varying = {axis for axis, size in enumerate(ids.shape) if size > 1}
         if node.op in REDUCTIONS:
             axes = self.graph.constants[node.inputs[1]].tolist()
-            return None if varying & set(axes) else ids if len(after) == len(before) else ids.squeeze(tuple(axes))
+            return (
+                None
+                if varying & set(axes)
+                else ids
+                if len(after) == len(before)
+                else ids.squeeze(tuple(axes))
+            )
         if node.op in ("Resize", "Pad", *POOLS):
             fill = self.graph.value(node, 2) if node.op == "Pad" else node.attrs.get("extrapolation_value")
             return None if fill or varying - {1} or before[:2] != after[:2] else ids

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from qsurgeon.fitting.survey import Spread
-from qsurgeon.fitting.tails import ROUNDING
+from qsurgeon.fitting.tails import ROUNDING, Spread
 from qsurgeon.graph.grids import fixed_grid, grid_owners
 from qsurgeon.graph.ir import Array, Graph
 from qsurgeon.graph.model import Range
@@ -41,7 +40,9 @@ def with_joins(graph: Graph, ranges: Mapping[str, Range]) -> dict[str, Range]:
         if grid := fixed_grid(node.op):
             found[node.output] = grid.span
         elif node.op == "Concat":
-            found[node.output] = union(graph.constants[n] if n in graph.constants else found[owners[n]] for n in node.inputs)
+            found[node.output] = union(
+                graph.constants[n] if n in graph.constants else found[owners[n]] for n in node.inputs
+            )
     return found
 
 
@@ -53,5 +54,8 @@ def pixel_range(images: Sequence[Array], span: Range) -> Range | None:
     peak = float(np.abs(levels).max())
     step = peak / round(peak / float(np.diff(levels).min()))
     low = round(min(span.low, 0) / step)
-    exact = np.allclose(levels / step, np.rint(levels / step), atol=0.02, rtol=0) and span.high / step - low < 255.1
+    exact = (
+        np.allclose(levels / step, np.rint(levels / step), atol=0.02, rtol=0)
+        and span.high / step - low < 255.1
+    )
     return Range(low * step, (low + 255) * step) if exact else None

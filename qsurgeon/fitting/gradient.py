@@ -162,7 +162,9 @@ class _Builder:
         reach = (np.array(attrs["kernel_shape"]) - 1) * attrs["dilations"]
         pads = np.reshape(attrs["pads"], (2, -1))
         if attrs.pop("output_padding", None) is not None:
-            return self._resample(self.op("Conv", g, node.inputs[1], **attrs), self.graph.shape(node.inputs[0]))
+            return self._resample(
+                self.op("Conv", g, node.inputs[1], **attrs), self.graph.shape(node.inputs[0])
+            )
         if max(attrs["strides"]) > 1 or (pads > reach).any():
             spare = before - ((after - 1) * attrs["strides"] + reach + 1 - pads.sum(0))
             return self.op("ConvTranspose", g, node.inputs[1], output_padding=spare.tolist(), **attrs)
@@ -179,7 +181,9 @@ class _Builder:
         if node.op == "Transpose":
             return self.op("Transpose", g, perm=np.argsort(node.attrs["perm"]).tolist())
         if node.op == "Slice":
-            cuts = np.array([part.indices(size) for part, size in zip(slices(graph, node), shape, strict=True)])
+            cuts = np.array(
+                [part.indices(size) for part, size in zip(slices(graph, node), shape, strict=True)]
+            )
             if (cuts[:, 2] == 1).all():
                 return self.op("Pad", g, ints(*cuts[:, 0], *(shape - cuts[:, 1])))
         sources = rearrange(graph, node, {x: np.arange(np.prod(shape), dtype=np.int32).reshape(shape)})

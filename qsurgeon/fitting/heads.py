@@ -20,7 +20,7 @@ from qsurgeon.graph.runtime import Tensors
 
 LOGIT_REACH = 9.0  # sigmoid(-9) is 0.0001, below any score that is kept
 SURE_LOGIT = 5.0  # what a score may reach on an image of a class that calibration lacked
-SCORE_SPREAD = 1.5  # a logit error of this size counts like one standard deviation of a regression
+SCORE_SPREAD = 0.7  # a logit error of this size counts like one standard deviation of a regression
 HEADROOM = 0.1
 
 
@@ -72,7 +72,11 @@ def find_heads(model: Model) -> list[Head]:
             # Besides a Sigmoid's input, per-channel arithmetic counts: it gives a head its old units back.
             if squashes or (node.op in ("Mul", "Add") and ids.size <= max(sizes)):
                 used = (ids >= 0) & (gain > 0)
-                found[0, ids[used]], found[1, ids[used]], found[2, ids[used]] = squashes, gain[used], shift[used]
+                found[0, ids[used]], found[1, ids[used]], found[2, ids[used]] = (
+                    squashes,
+                    gain[used],
+                    shift[used],
+                )
     parts = np.split(found, starts[1:-1], axis=1)
     return [Head(name, part[0] > 0, part[1], part[2]) for name, part in zip(names, parts, strict=False)]
 
@@ -80,13 +84,23 @@ def find_heads(model: Model) -> list[Head]:
 def _follow(graph: Graph, node: Node, traces: dict[str, list[Array]]) -> dict[str, list[Array]]:
     if node.op in ("Mul", "Add") and (pair := graph.with_constant(node)):
         (ids, gain, shift), value = traces[pair[0]], pair[1]
-        return {node.output: [ids, gain * value, shift * value] if node.op == "Mul" else [ids, gain, shift + value]}
+        return {
+            node.output: [ids, gain * value, shift * value]
+            if node.op == "Mul"
+            else [ids, gain, shift + value]
+        }
     if node.op not in REARRANGING:
         return {}
     blank = np.full(3, -1, np.int8)
-    moved = [rearrange(graph, node, {n: traces.get(n, blank)[part] for n in node.inputs}) for part in range(3)]
+    moved = [
+        rearrange(graph, node, {n: traces.get(n, blank)[part] for n in node.inputs}) for part in range(3)
+    ]
     parts = [arrays for arrays in moved if arrays]
-    return {name: [compress(part) for part in trace] for name, *trace in zip(node.outputs, *parts, strict=False) if trace}
+    return {
+        name: [compress(part) for part in trace]
+        for name, *trace in zip(node.outputs, *parts, strict=False)
+        if trace
+    }
 
 
 def importance(heads: list[Head], values: Tensors) -> Tensors:

@@ -29,7 +29,9 @@ def node_times(graph: Graph) -> dict[Node, float]:
     times = {node: _alone(graph, node) for node in graph.nodes()}
     for gate in gates(graph):
         if not _is_scaled(graph, gate):  # XNNPACK makes one table of a function of one value
-            times |= dict.fromkeys(gate.nodes, 0) | {gate.product: ELEMENT * float(np.prod(graph.shape(gate.source)))}
+            times |= dict.fromkeys(gate.nodes, 0) | {
+                gate.product: ELEMENT * float(np.prod(graph.shape(gate.source)))
+            }
     return times
 
 

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from qsurgeon.fitting.attention import Attention, P
+from qsurgeon.fitting.attention import Attention
 from qsurgeon.fitting.patches import Patches
 from qsurgeon.fitting.regression import Rows, fit
 from qsurgeon.fitting.saturation import needed
@@ -19,7 +19,7 @@ from qsurgeon.graph.runtime import Tensors
 from qsurgeon.parallel import WORKERS, imap
 from qsurgeon.progress import track
 
-MEMORY = int(P("MEM",500)) * 2**20  # for the activations in hand, which limits the samples used
+MEMORY = 500 * 2**20  # for the activations in hand, which limits the samples used
 HOLD_EVERY = 4
 FEWEST_SAMPLES, MOST_SAMPLES = HOLD_EVERY, 128
 MANY_TAPS = 1000
@@ -38,10 +38,14 @@ def refit(
     With `grids`, the student's activations are rounded to them and its weights end up on int8 grids.
     """
     known = set(teacher.activations())
-    todo = [layer for layer in layers(student) if is_learned(student, layer.node) and layer.node.output in known]
+    todo = [
+        layer for layer in layers(student) if is_learned(student, layer.node) and layer.node.output in known
+    ]
     size = Stream(teacher).peak_bytes(layer.node.output for layer in todo) * (1.25 if grids else 2)
     count = int(np.clip(MEMORY // max(size, 1), FEWEST_SAMPLES, MOST_SAMPLES))
-    lesson = _Lesson(Stream(student, grids), Stream(teacher), samples, attention or Attention.even(len(samples)), count)
+    lesson = _Lesson(
+        Stream(student, grids), Stream(teacher), samples, attention or Attention.even(len(samples)), count
+    )
     results, blas = {}, ThreadpoolController()
     for layer in track(todo, "Refitting", len(todo)):
         rows, held = lesson.rows(layer)
@@ -64,7 +68,9 @@ class _Lesson:
         self, student: Stream, teacher: Stream, samples: Sequence[Tensors], attention: Attention, count: int
     ) -> None:
         self.student, self.teacher, self.attention = student, teacher, attention
-        self.states = {i: (student.start(samples[i]), teacher.start(samples[i])) for i in attention.best(count)}
+        self.states = {
+            i: (student.start(samples[i]), teacher.start(samples[i])) for i in attention.best(count)
+        }
 
     def rows(self, layer: Layer) -> tuple[Rows, Rows]:
         """Move on to the layer, and return rows to fit it on and rows from other samples to check it on."""
@@ -72,13 +78,17 @@ class _Lesson:
         patches, grid = Patches(graph, layer), self.student.grids.get(x)
         learn, teach = self.student.advance(x), self.teacher.advance(y)
         weights = self.attention.weights
-        share = min(_rows_wanted(layer), patches.positions * len(self.states)) / weights[list(self.states)].sum()
+        share = (
+            min(_rows_wanted(layer), patches.positions * len(self.states)) / weights[list(self.states)].sum()
+        )
 
         def step(index: int) -> tuple[Array, Array]:
             own, target = self.states[index] = learn(self.states[index][0]), teach(self.states[index][1])
             count = int(np.clip(round(share * weights[index]), 1, patches.positions))
             positions = self.attention.positions(index, patches.grid, count)
-            return patches.inputs(own[x], positions, grid.zero if grid else 0), patches.outputs(target[y], positions)
+            return patches.inputs(own[x], positions, grid.zero if grid else 0), patches.outputs(
+                target[y], positions
+            )
 
         found = list(imap(step, list(self.states)))
         held = found[HOLD_EVERY - 1 :: HOLD_EVERY]
@@ -90,7 +100,7 @@ class _Lesson:
 def _rows_wanted(layer: Layer) -> int:
     """Narrow layers get many rows, which cost little; wide ones get enough for their taps, within reason."""
     taps = layer.weight[0].size
-    by_width = P("ROWS",3e6) / (taps * layer.groups + len(layer.bias))
+    by_width = 3e6 / (taps * layer.groups + len(layer.bias))
     return int(np.clip(max(by_width, min(24 * taps, 2e10 / taps**2)), 4096, 100_000))
 
 
@@ -107,7 +117,9 @@ def _bounds(graph: Graph, layer: Layer, grids: Mapping[str, Grid]) -> list[Array
     for end, default in zip(needed(graph, y), (-np.inf, np.inf), strict=True):
         values = per_channel(end, graph.shape(y))
         values = np.full(len(layer.bias), default) if values is None else values
-        bounds.append((values.clip(*grid.span) if grid else values).astype(np.float32).reshape(layer.groups, -1, 1))
+        bounds.append(
+            (values.clip(*grid.span) if grid else values).astype(np.float32).reshape(layer.groups, -1, 1)
+        )
     return bounds
 
 

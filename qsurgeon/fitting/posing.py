@@ -7,12 +7,13 @@ import numpy as np
 from qsurgeon.fitting.balance import WEIGHT_SHARPNESS, Activations, Balance, Weights
 from qsurgeon.fitting.channels import Channels
 from qsurgeon.fitting.sharing import joined
-from qsurgeon.fitting.survey import P, Spread, Survey
+from qsurgeon.fitting.survey import Survey
+from qsurgeon.fitting.tails import Spread
 from qsurgeon.graph.ir import Array, Graph
 from qsurgeon.graph.layers import Layer
 from qsurgeon.graph.ops import is_depthwise
 
-WEIGHT_DISCOUNT = P("WD",0.5)  # error feedback removes part of the weights' rounding error
+WEIGHT_DISCOUNT = 0.5  # error feedback removes part of the weights' rounding error
 
 
 def pose(

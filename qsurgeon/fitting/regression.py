@@ -11,9 +11,9 @@ import numpy as np
 from scipy.linalg import cho_solve
 
 from qsurgeon.graph.ir import Array
-from qsurgeon.fitting.survey import P
 
-DAMPING = P("DAMP",0.002)
+DAMPING = 0.002
+OUTLIER = 6  # times the mean error
 BLOCK = 32
 
 
@@ -31,7 +31,10 @@ class Rows:
         found += bias
         np.clip(found, self.low, self.high, out=found)
         missing = self.targets - found
-        return missing, (missing != 0)
+        matters = missing != 0
+        # An input that was clipped leaves a rare large error, which must not steer the fit.
+        limit = OUTLIER * np.abs(missing).sum(2, keepdims=True) / _count(matters)
+        return np.clip(missing, -limit, limit, out=missing), matters
 
     def error(self, weight: Array, bias: Array) -> float:
         missing = self.residual(weight, bias)[0]
@@ -40,8 +43,13 @@ class Rows:
     def corrected(self, weight: Array, bias: Array) -> Array:
         """The bias that leaves no mean error."""
         missing, matters = self.residual(weight, bias)
-        count = np.count_nonzero(matters, axis=2, keepdims=True) + 0.02 * matters.shape[2]
-        return (bias + missing.sum(2, keepdims=True) / count).astype(np.float32)
+        return bias + missing.sum(2, keepdims=True) / _count(matters)
+
+
+def _count(matters: Array) -> Array:
+    """The rows that matter in each channel, with a few added so that a silent channel stays as it is."""
+    counts = [np.count_nonzero(row) for row in matters.reshape(-1, matters.shape[2])]
+    return np.array(counts, np.float32).reshape(*matters.shape[:2], 1) + 0.02 * matters.shape[2]
 
 
 def fit(
@@ -76,7 +84,7 @@ def _factor(centred: Array) -> tuple[Array, Array]:
     power = np.einsum("gkk->gk", gram)
     order = np.argsort(power, axis=1, kind="stable")
     # With few rows for each tap, the covariance is mostly chance.
-    damping = DAMPING + P("DK",0.3) * taps / count
+    damping = DAMPING + 0.3 * taps / count
     power += damping * (power + 0.1 * power.mean(1, keepdims=True)) + 1e-12
     gram = gram[np.arange(len(gram))[:, None, None], order[:, :, None], order[:, None, :]]
     return order, np.linalg.cholesky(gram)
@@ -95,7 +103,7 @@ def _trust(weight: Array, bias: Array, change: Array, mean: Array, held: Rows) -
     """How much of a change holds up on rows that it was not fitted on."""
     missing, matters = held.residual(weight, bias)
     effect = (change @ held.inputs - change @ mean) * matters
-    return np.float32(np.clip(np.vdot(missing, effect) / (np.vdot(effect, effect) + 1e-30), 0, P("TRUST",1.5)))
+    return np.float32(np.clip(np.vdot(missing, effect) / (np.vdot(effect, effect) + 1e-30), 0, 1.5))
 
 
 def _round_with_feedback(weight: Array, steps: Array, order: Array, factor: Array) -> Array:

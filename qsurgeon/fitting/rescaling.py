@@ -77,7 +77,9 @@ def shiftable(graph: Graph) -> set[str]:
     """The tensors from which a per-channel offset could be taken and made good exactly later."""
     found: set[str] = set()
     for node in reversed(graph.nodes()):
-        found.update(n for n in node.outputs if all(_passes_offset(graph, u, found) for u in graph.consumers(n)))
+        found.update(
+            n for n in node.outputs if all(_passes_offset(graph, u, found) for u in graph.consumers(n))
+        )
     return found
 
 

@@ -40,9 +40,15 @@ def _needed_by(graph: Graph, node: Node, tensor: str, depth: int) -> Bounds:
         low, high = needed(graph, node.output, depth - 1)
         return np.array(low.min()), np.array(high.max())
     pair = graph.with_constant(node) if node.op in ("Add", "Mul") else None
-    if not pair or graph.shape(tensor) != graph.shape(node.output) or (node.op == "Mul" and not pair[1].all()):
+    if (
+        not pair
+        or graph.shape(tensor) != graph.shape(node.output)
+        or (node.op == "Mul" and not pair[1].all())
+    ):
         return EVERYTHING
-    ends = [end - pair[1] if node.op == "Add" else end / pair[1] for end in needed(graph, node.output, depth - 1)]
+    ends = [
+        end - pair[1] if node.op == "Add" else end / pair[1] for end in needed(graph, node.output, depth - 1)
+    ]
     return np.minimum(*ends), np.maximum(*ends)
 
 

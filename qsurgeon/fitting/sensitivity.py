@@ -40,14 +40,20 @@ class Probe:
     def __call__(self, sample: Tensors, seed: int = 0) -> tuple[Tensors, Tensors]:
         values, random = self._forward(sample), np.random.default_rng(seed)
         seeds = {
-            seed_name(name): np.copysign(np.sqrt(cost), random.random(cost.shape, np.float32) - 0.5, order="C")
+            seed_name(name): np.copysign(
+                np.sqrt(cost), random.random(cost.shape, np.float32) - 0.5, order="C"
+            )
             for name, cost in importance(self.heads, values).items()
         }
         found = self._backward(values | seeds) if self._backward else {}
         return values, {name: found[gradient] for name, gradient in self._gradients.items()}
 
     def map(
-        self, reduce: Callable[[Tensors, Tensors], R], samples: Sequence[Tensors], chosen: Sequence[int], label: str
+        self,
+        reduce: Callable[[Tensors, Tensors], R],
+        samples: Sequence[Tensors],
+        chosen: Sequence[int],
+        label: str,
     ) -> Iterator[R]:
         """`reduce(values, gradients)` on the chosen samples, each in a direction of its own."""
         found = imap(lambda turn: reduce(*self(samples[chosen[turn]], turn)), range(len(chosen)))

@@ -70,14 +70,20 @@ class Stream:
             if name in self.grids:
                 dequantize(name, self.grids[name])
         for node in part.nodes():
-            if node.op in (*MOVES, "MaxPool", "Cast") and node.inputs[0] in real:  # these work on the integers
-                result.put(node if node.op != "Cast" else Node("Identity", node.inputs, node.outputs), infer=False)
+            if (
+                node.op in (*MOVES, "MaxPool", "Cast") and node.inputs[0] in real
+            ):  # these work on the integers
+                result.put(
+                    node if node.op != "Cast" else Node("Identity", node.inputs, node.outputs), infer=False
+                )
                 for name in node.outputs:
                     dequantize(name, self.grids[name])
                 continue
             raw = tuple(result.fresh(f"{name}:raw") if name in self.grids else name for name in node.outputs)
             result.types.update(zip(raw, (part.types[name] for name in node.outputs), strict=True))
-            result.put(replace(node, inputs=tuple(real.get(n, n) for n in node.inputs), outputs=raw), infer=False)
+            result.put(
+                replace(node, inputs=tuple(real.get(n, n) for n in node.inputs), outputs=raw), infer=False
+            )
             for name, value in zip(node.outputs, raw, strict=True):
                 if name in self.grids:
                     result.define(name, "QuantizeLinear", [value, *dequantize(name, self.grids[name])])

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from qsurgeon.graph.ir import Array
+from qsurgeon.graph.model import Range
 
 ROUNDING = 1 / (12 * 255**2)
 """The variance of rounding on a grid that spans 1."""
@@ -30,13 +31,13 @@ class Tail:
     """Values beyond this do not occur, or are all alike to their readers."""
 
     @classmethod
-    def fit(cls, peaks: Array, span: Array, cap: Array) -> Tail:
+    def fit(cls, peaks: Array, span: Array, cap: float) -> Tail:
         """From the largest per-sample peaks, largest first, and the channels' whole spans."""
         start = peaks[-1]
         length = (peaks[:-1] - start).sum(0) / max(len(peaks) - 1, 1)
         # A few peaks give a noisy length, so each channel leans on what is typical of its tensor.
         typical = np.mean(length / (span + 1e-30)) * span
-        return cls(np.minimum(peaks[0], cap), start, (length + typical) / 2, np.broadcast_to(cap, start.shape))
+        return cls(np.minimum(peaks[0], cap), start, (length + typical) / 2, np.full_like(start, cap))
 
     @classmethod
     def ending(cls, end: Array) -> Tail:
@@ -50,7 +51,9 @@ class Tail:
 
     def excess(self, limits: Array, weight: Array) -> Array:
         """For each limit, its squared overshoot by a sample that passes `start`, weighted and summed."""
-        start, length, cap, weight = (part.reshape(-1, 1) for part in (self.start, self.length, self.cap, weight))
+        start, length, cap, weight = (
+            part.reshape(-1, 1) for part in (self.start, self.length, self.cap, weight)
+        )
         beyond = limits - start
         chance = np.exp(np.minimum(-beyond / (length + 1e-30), 20))
         # Inside `start` nothing is known of how many values there are, so cutting there is made dear.
@@ -64,3 +67,36 @@ class Tail:
         """
         ratio = exposure * self.length / (ROUNDING * (span + 3 * self.length) + 1e-30)
         return np.minimum(self.start + self.length * np.log(np.maximum(ratio, 1)), self.cap)
+
+
+@dataclass(frozen=True)
+class Spread:
+    """The channels of a rounded tensor. Arrays broadcast to it."""
+
+    low: Tail
+    high: Tail
+    sensitivity: Array | None = None
+    """The harm of an independent error of variance 1 in a channel; None in a gate or the decode."""
+    exposure: float = 0
+    """The harm of a unit of `Tail.excess`, relative to `sensitivity`."""
+
+    def mapped(self, offset: Array | float, scale: Array | float) -> Spread:
+        """The spread of `(value - offset) / scale`."""
+        sensitivity = None if self.sensitivity is None else self.sensitivity * scale**2
+        low, high = self.low.mapped(-offset, scale), self.high.mapped(offset, scale)
+        return replace(self, low=low, high=high, sensitivity=sensitivity)
+
+    def limits(self) -> tuple[Array, Array]:
+        """The low and high that each channel would choose if it had a grid to itself."""
+        if self.sensitivity is None:
+            return -self.low.peak, self.high.peak
+        span = self.high.start.clip(0) + self.low.start.clip(0)
+        return -self.low.best_limit(span, self.exposure), self.high.best_limit(span, self.exposure)
+
+    def seen(self) -> Range:
+        return Range(float(-self.low.peak.max()), float(self.high.peak.max()))
+
+    def whole(self) -> Range:
+        """A range that holds what was seen and what is to be expected."""
+        (low, high), seen = self.limits(), self.seen()
+        return Range(min(float(low.min()), seen.low), max(float(high.max()), seen.high))

@@ -10,9 +10,10 @@ import numpy as np
 
 from qsurgeon.fitting.latency import node_times
 from qsurgeon.fitting.sharing import Partition
-from qsurgeon.graph.elements import rearrange, slices
+from qsurgeon.graph.elements import slices
 from qsurgeon.graph.ir import Array, Graph, Node, Operand, ints
 from qsurgeon.graph.layers import Layer
+from qsurgeon.graph.model import Model
 from qsurgeon.graph.ops import ARITHMETIC, POOLS, REDUCTIONS, UNARY, is_depthwise, is_learned
 
 FIXED = 0
@@ -42,10 +43,15 @@ def strands(graph: Graph) -> dict[str, Array]:
             ids[node.output] = np.concatenate(given)
         elif cuts := _channel_cuts(graph, node):
             ids.update((name, given[0][cut]) for name, cut in zip(node.outputs, cuts, strict=True))
+        elif _hands_out(graph, node):
+            continue
         elif _keeps_channels(graph, node):
             ids[node.output] = max((ids[name] for name in graph.variables(node)), key=len)
             for name in graph.variables(node):
-                tie(ids[node.output] if len(ids[name]) == len(ids[node.output]) else np.array(FIXED), ids[name])
+                tie(
+                    ids[node.output] if len(ids[name]) == len(ids[node.output]) else np.array(FIXED),
+                    ids[name],
+                )
         else:
             for name in graph.variables(node):
                 tie(np.array(FIXED), ids[name])
@@ -54,6 +60,24 @@ def strands(graph: Graph) -> dict[str, Array]:
     roots = np.array([sets.root(number) for number in range(count)])
     roots[roots == roots[FIXED]] = FIXED
     return {name: roots[numbers] for name, numbers in ids.items()}
+
+
+def _hands_out(graph: Graph, node: Node) -> bool:
+    """Whether the node makes a channels-last output, whose copies the tail can average."""
+    last = node.op == "Transpose" and node.attrs["perm"] == [0, 2, 3, 1]
+    return last and node.output in graph.outputs and not graph.consumers(node.output)
+
+
+def _average_in_tail(model: Model, node: Node, counts: Array) -> None:
+    body, name, slots = model.body, node.output, np.arange(counts.max())
+    wide = body.add("Transpose", node.inputs, f"{name}/copies", **node.attrs)
+    sources = (counts.cumsum() - counts)[:, None] + slots % counts[:, None]
+    shares = (slots < counts[:, None]) / counts[:, None]
+    parts = body.add(
+        "Mul", [body.add("Gather", [wide, sources], f"{name}/slots", axis=3), shares], f"{name}/shares"
+    )
+    body.define(name, "ReduceSum", [parts, ints(4)], keepdims=0)
+    model.move_to_tail(body.ancestors([name], [wide]))
 
 
 def _width(graph: Graph, name: str) -> int:
@@ -65,7 +89,11 @@ def _channel_cuts(graph: Graph, node: Node) -> list[slice]:
     if node.op == "Split" and node.attrs["axis"] == 1:
         ends = np.cumsum([0, *(_width(graph, name) for name in node.outputs)]).tolist()
         return list(map(slice, ends, ends[1:]))
-    if node.op == "Slice" and len(graph.variables(node)) == 1 and graph.constants[node.inputs[3]].tolist() == [1]:
+    if (
+        node.op == "Slice"
+        and len(graph.variables(node)) == 1
+        and graph.constants[node.inputs[3]].tolist() == [1]
+    ):
         cut = slices(graph, node)[1]
         return [cut] if cut.step == 1 else []
     return []
@@ -95,10 +123,10 @@ def strand_times(graph: Graph, ids: Mapping[str, Array], count: int) -> Array:
     return times
 
 
-def repeat(graph: Graph, ids: Mapping[str, Array], copies: Array, steps: Mapping[str, float]) -> None:
+def repeat(model: Model, ids: Mapping[str, Array], copies: Array, steps: Mapping[str, float]) -> None:
     """Give each strand that many copies. A dense layer spaces its copies evenly within one of its `steps`."""
     counts = {name: copies[numbers] for name, numbers in ids.items()}
-    old = graph.copy()
+    graph, old = model.body, model.body.copy()
     for node in old.nodes():
         inner, outer = counts.get(old.variables(node)[0], np.ones(1, int)), counts[node.output]
         if all(counts[name].max() == 1 for name in (*old.variables(node), *node.outputs)):
@@ -110,8 +138,13 @@ def repeat(graph: Graph, ids: Mapping[str, Array], copies: Array, steps: Mapping
                 phases = np.concatenate([(np.arange(n) + 0.5) / n - 0.5 for n in outer])
                 bias = bias + steps[node.output] * phases
             else:
-                node = graph.put(Node(node.op, node.inputs, node.outputs, {**node.attrs, "group": len(bias)}, node.name), infer=False)
+                node = graph.put(
+                    Node(node.op, node.inputs, node.outputs, {**node.attrs, "group": len(bias)}, node.name),
+                    infer=False,
+                )
             Layer(node, weight, bias, node.attrs.get("group", 1)).store(graph)
+        elif _hands_out(old, node):
+            _average_in_tail(model, node, inner)
         else:
             graph.update(node, _resized(old, node, inner, outer))
     graph.prune()

@@ -257,7 +257,8 @@ class Graph:
         for node in (self._producers[tensor], *self.consumers(tensor)):
             self.remove(node)
             inputs, outputs = (
-                tuple(new if name == tensor else name for name in names) for names in (node.inputs, node.outputs)
+                tuple(new if name == tensor else name for name in names)
+                for names in (node.inputs, node.outputs)
             )
             self.put(replace(node, inputs=inputs, outputs=outputs), infer=False)
         return new

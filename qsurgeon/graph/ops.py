@@ -76,6 +76,11 @@ def per_channel(value: Array, shape: tuple[int, ...]) -> Array | None:
     return np.broadcast_to(value.ravel(), shape[1])
 
 
+def channel_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape of one number per channel of a tensor of `shape`."""
+    return (1, shape[1], *(1,) * (len(shape) - 2))
+
+
 def along_channels(values: Array, rank: int) -> Array:
     """One number per channel, shaped to broadcast over a tensor of that rank."""
     return values.reshape((1, -1) + (1,) * (rank - 2))
