@@ -22,7 +22,7 @@ class Sums:
         self.blobs: Tensors = {}
         """The squared effect of clipping each channel at its mark, and its squared overshoot."""
         self.large: Tensors = {}
-        """Of 1 and of the negative and the positive values' `LARGE_POWER`: sums, plain and by sensitivity."""
+        """Of 1 and of the positive values' `LARGE_POWER`: sums, plain and by sensitivity."""
         self.moments: Tensors = {}
         """Each channel's mean and mean square."""
 
@@ -76,8 +76,5 @@ def _blobs(x: Array, g: Array, mark: Array) -> Array:
 def _large_values(x: Array, g: Array) -> Array:
     stride = x.shape[1] // 1500 | 1  # odd, so that it does not keep to a few columns
     x, weight = x[:, ::stride].astype(float), np.square(g[:, ::stride], dtype=float)
-    power = np.square(np.square(np.square(x)))
-    high = power * (x > 0)
-    return np.array(
-        [(part.sum(1), np.vecdot(part, weight)) for part in (np.ones_like(x), power - high, high)]
-    )
+    power = np.square(np.square(np.square(x.clip(0))))
+    return np.array([(part.sum(1), np.vecdot(part, weight)) for part in (np.ones_like(x), power)])

@@ -123,13 +123,14 @@ def _reach(shape: Shape, slope: Array, blobs: Array) -> float:
 
 
 def _without_idle_peaks(spread: Spread, large: Array) -> Spread:
-    """Cap the channels whose large values occur only where the outputs are already settled."""
-    (count, weight), *sides = large.reshape(3, 2, *spread.high.peak.shape) + 1e-200
-    tails = []
-    for tail, limit, (plain, weighted) in zip((spread.low, spread.high), spread.limits(), sides, strict=True):
-        share = np.maximum(
-            IDLE_MARGIN * (weighted / weight / (plain / count)) ** (1 / LARGE_POWER), LEAST_SHARE
-        )
-        cap = np.where((share < 1) & (tail.start > 0), np.minimum(tail.cap, share * np.abs(limit)), tail.cap)
-        tails.append(replace(tail, cap=cap, peak=np.minimum(tail.peak, cap)))
-    return replace(spread, low=tails[0], high=tails[1])
+    """Cap the channels whose large values occur only where the outputs are already settled.
+
+    Only the top is judged so, and only where it is open: a value that saturates the next operator has no
+    gradient either, yet clipping it would bring it back to life.
+    """
+    high = spread.high
+    count, weight, plain, weighted = large.reshape(4, *high.peak.shape) + 1e-200
+    share = np.maximum(IDLE_MARGIN * (weighted / weight / (plain / count)) ** (1 / LARGE_POWER), LEAST_SHARE)
+    idle = (share < 1) & (high.start > 0) & np.isinf(high.cap)
+    cap = np.where(idle, share * spread.limits()[1], high.cap)
+    return replace(spread, high=replace(high, cap=cap, peak=np.minimum(high.peak, cap)))

@@ -58,7 +58,11 @@ class Tail:
         chance = np.exp(np.minimum(-beyond / (length + 1e-30), 20))
         # Inside `start` nothing is known of how many values there are, so cutting there is made dear.
         overshoot = 2 * length**2 * chance + 1e3 * np.minimum(beyond, 0) ** 2
-        return (weight * (limits < cap) * overshoot).sum(0)
+        # Saturated values have no gradient to warn of what a tighter limit would do to them.
+        barred = np.isfinite(cap) & (
+            limits < np.minimum(start, cap) - 1e-4 * np.abs(start).clip(0, np.abs(cap))
+        )
+        return np.where(barred.any(0), np.inf, (weight * (limits < cap) * overshoot).sum(0))
 
     def best_limit(self, span: Array, exposure: float) -> Array:
         """Where a wider grid would start to cost more in rounding than it saves in clipping.

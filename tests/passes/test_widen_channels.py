@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+from helpers import assert_same_outputs, ops
+from hypothesis import given
+from hypothesis import strategies as st
+from networks import after, chains, int8_error, network
+
+from qsurgeon.fitting.latency import total_time
+from qsurgeon.fitting.widening import FIXED, repeat, strands
+from qsurgeon.passes import ClipRanges, DetachDecode, WidenChannels
+
+
+@given(chains, st.integers(0, 9))
+def test_any_copies_without_dither_keep_the_float_outputs(steps, seed):
+    model, _ = after(network(steps), DetachDecode())
+    ids, wide = strands(model.body), model.copy()
+    copies = np.random.default_rng(seed).integers(1, 4, 1 + max(n.max() for n in ids.values()))
+    copies[FIXED] = 1
+    repeat(wide, ids, copies, dict.fromkeys(ids, 0.0))
+    assert total_time(wide.body) > total_time(model.body) or copies[ids["y/nchw"]].max() == 1
+    assert_same_outputs(model, wide)
+
+
+@pytest.mark.parametrize("steps", [["relu"], ["linear"], ["relu", "maxpool"]], ids="-".join)
+def test_copies_reduce_the_real_int8_error(steps):
+    model = network(steps, unevenness=100)
+    plain, _ = after(model, DetachDecode(), ClipRanges())
+    wide, outcome = after(model, DetachDecode(), ClipRanges(), WidenChannels(latency=2))
+    assert "8 channels to" in outcome.matched[0]
+    assert int8_error(model, wide) < 0.6 * int8_error(model, plain)
+    assert "Conv" not in ops(wide.tail)
+
+
+def test_a_healthy_model_is_left_alone():
+    assert not after(network(["relu"], unevenness=1), WidenChannels(latency=1))[1].matched
+
+
+def test_keeps_to_its_budget():
+    model = network(["relu"], unevenness=100)
+    assert 1 < total_time(after(model, WidenChannels(latency=1.5))[0].body) / total_time(model.body) <= 2.5
+    same, outcome = after(model, WidenChannels(latency=0))
+    assert same.body.nodes() == model.body.nodes()
+    assert "latency" in outcome.declined[0][1]
