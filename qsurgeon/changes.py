@@ -6,7 +6,7 @@ from qsurgeon.errors import CheckFailed
 from qsurgeon.graph.intake import stable_outputs
 from qsurgeon.graph.ir import Array, Graph, Node
 from qsurgeon.graph.model import Model
-from qsurgeon.graph.runtime import RUNTIME_ERRORS, Session, Tensors, check_equal, deviation
+from qsurgeon.graph.runtime import RUNTIME_ERRORS, Session, Tensors, check_against, deviation
 
 # Well under one int8 step, and above the rounding that reordered sums cause.
 SAME_VALUE = 5e-4
@@ -35,12 +35,12 @@ def check_outputs(earlier: Model, model: Model, probe: Tensors, culprit: str, *,
         if before.types[name].static and actual[name].shape != before.shape(name):
             raise CheckFailed(f"{culprit} changed the shape of '{name}' to {actual[name].shape}.")
     if exact:
-        picked = [name for name in before.outputs if name not in names]
-        expected = Session(before, names + picked, optimize=False)(probe)
-        if picked:  # from identical inputs, so that rounding cannot reorder them
-            given = dict.fromkeys([*after.inputs, *names])
-            actual |= _run(after.extract(picked, given), probe | expected, culprit)
-        check_equal(expected, actual, culprit)
+        check_against(before.extract(names), probe, actual, culprit)
+        if picked := [name for name in before.outputs if name not in names]:
+            # From identical inputs, so that rounding cannot reorder them.
+            given, feed = dict.fromkeys([*after.inputs, *names]), probe | actual
+            rest = _run(after.extract(picked, given), feed, culprit)
+            check_against(before.extract(picked, given), feed, rest, culprit)
     return True
 
 

@@ -32,7 +32,8 @@ BLOCKS = {
     "concat": "{y}c = Conv({x}, point, bias)\n{y}j = Concat<axis=1>({x}, {y}c)\n{y} = Conv({y}j, narrowing)",
     "split": "{y}a, {y}b = Split<axis=1, num_outputs=2>({x})\n{y}s = Add({y}a, {y}b)\n"
     "{y} = Concat<axis=1>({y}b, {y}s)",
-    "shuffle": "{y}g = Reshape({x}, groups)\n{y}t = Transpose<perm=[0,2,1,3,4]>({y}g)\n{y} = Reshape({y}t, whole)",
+    "shuffle": "{y}g = Reshape({x}, groups)\n{y}t = Transpose<perm=[0,2,1,3,4]>({y}g)\n"
+    "{y} = Reshape({y}t, whole)",
     "maxpool": "{y} = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>({x})",
     "resample": "{y}p = AveragePool<kernel_shape=[2,2], strides=[2,2]>({x})\n"
     '{y} = Resize<mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor">'

@@ -13,6 +13,7 @@ from qsurgeon.graph.proto import to_proto
 
 Tensors = dict[str, Array]
 """Values by tensor name, in ONNX's own layout, batch axis included."""
+TOLERANCE = 2e-3
 RUNTIME_ERRORS = (
     status.Fail,
     status.InvalidArgument,
@@ -83,7 +84,21 @@ def deviation(expected: Array, actual: Array) -> float:
     return float(np.nan_to_num(error, nan=np.inf).max())
 
 
-def check_equal(expected: Tensors, actual: Tensors, culprit: str, tolerance: float = 2e-3) -> None:
+def check_against(
+    graph: Graph, feed: Tensors, actual: Tensors, culprit: str, *, optimize: bool = False
+) -> None:
+    """`check_equal` with the graph's own outputs, allowing for a model that magnifies rounding."""
+    expected = Session(graph, optimize=optimize)(feed)
+    try:
+        check_equal(expected, actual, culprit)
+    except CheckFailed:
+        # How much it does shows in how far ONNX Runtime disagrees with itself.
+        again = Session(graph, optimize=not optimize)(feed)
+        rounding = max(deviation(value, again[name]) for name, value in expected.items())
+        check_equal(expected, actual, culprit, tolerance=min(max(4 * rounding, TOLERANCE), 5e-2))
+
+
+def check_equal(expected: Tensors, actual: Tensors, culprit: str, tolerance: float = TOLERANCE) -> None:
     """Raise `CheckFailed`, blaming `culprit`, unless the two runs agree up to float rounding."""
     for name, value in expected.items():
         if name not in actual:

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from qsurgeon.errors import CheckFailed, Refused, suggestion
+from qsurgeon.errors import Refused, suggestion
 from qsurgeon.graph.grids import grid_owners
 from qsurgeon.graph.intake import channels_first
 from qsurgeon.graph.model import Model
-from qsurgeon.graph.runtime import Session, Tensors, check_equal, deviation
+from qsurgeon.graph.runtime import Tensors, check_against
 from qsurgeon.tflite.flatbuffer import write_program
 from qsurgeon.tflite.floats import finish_float
 from qsurgeon.tflite.lower import lower, obstacles, refusal
@@ -28,7 +28,6 @@ FORMATS = {
 }
 INTEGER_FORMATS = {"int8": 8, "int8-per-tensor": 8, "int16": 16}
 """The formats that need ranges, and the bits of their activations."""
-CULPRIT = "Conversion to float TFLite"
 BOUNDARIES = ("int8", "uint8", "float")
 
 
@@ -121,11 +120,4 @@ def check_lowering(model: Model, sample: Tensors, target: str = "litert") -> Non
     program = lower_body(model, find_target(target), bits=8)
     finish_float(program)
     actual = TfliteRunner(write_program(program))(sample)
-    expected = Session(model.body)(sample)
-    try:
-        check_equal(expected, actual, CULPRIT)
-    except CheckFailed:
-        # Some models magnify rounding, which shows in how far ONNX Runtime disagrees with itself.
-        again = Session(model.body, optimize=False)(sample)
-        rounding = max(deviation(value, again[name]) for name, value in expected.items())
-        check_equal(expected, actual, CULPRIT, tolerance=min(max(4 * rounding, 2e-3), 5e-2))
+    check_against(model.body, sample, actual, "Conversion to float TFLite", optimize=True)

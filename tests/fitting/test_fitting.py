@@ -73,7 +73,8 @@ def test_a_change_that_does_not_hold_on_other_rows_is_dropped():
 def test_boxes_matter_where_the_score_is_high():
     model = load(
         """g (float[1,4,8,8] x) => (float[] y) {
-            box = Conv(x, w)  logit = Conv(x, w2)  score = Sigmoid(logit)  y = Concat<axis=1>(box, score) }""",
+            box = Conv(x, w)  logit = Conv(x, w2)  score = Sigmoid(logit)
+            y = Concat<axis=1>(box, score) }""",
         w=(4, 4, 1, 1),
         w2=(1, 4, 1, 1),
     )

@@ -1,0 +1,100 @@
+"""What the benchmarks share: a corpus folder, its own scorer, and commands timed as whole processes."""
+
+import argparse
+import importlib.util
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import yaml
+
+from qsurgeon.graph.intake import intake
+from qsurgeon.graph.proto import to_proto
+
+
+class Run(NamedTuple):
+    seconds: float
+    megabytes: float
+    """Peak resident memory."""
+
+
+def arguments(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("corpus", type=Path, help="a folder with cases.yaml, score.py, models/ and data/")
+    return parser
+
+
+def case_names(corpus: Path) -> list[str]:
+    return list(yaml.safe_load((corpus / "cases.yaml").read_text()))
+
+
+def python(*words: object) -> Run:
+    start = time.perf_counter()
+    with subprocess.Popen(
+        [sys.executable, *map(str, words)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as process:
+        said = process.stdout.read() if process.stdout else ""
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise ChildProcessError(said[-2000:])
+    return Run(time.perf_counter() - start, usage.ru_maxrss / 1024)
+
+
+def row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def header(*cells: str) -> None:
+    print()
+    row(*cells)
+    print("|---" * len(cells) + "|")
+
+
+class Case:
+    """One model of the corpus, with a scratch folder."""
+
+    def __init__(self, corpus: Path, name: str, scratch: Path) -> None:
+        sys.dont_write_bytecode = True  # the corpus is not ours to write in
+        spec = importlib.util.spec_from_file_location("corpus_score", corpus / "score.py")
+        assert spec and spec.loader
+        self._scorer: Any = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(self._scorer)
+        self._case = self._scorer.Case(name)
+        self.name, self.scratch, self.output = name, scratch, scratch / name
+        self.path, self.shape, self.metric = self._case.path, self._case.shape, self._case.spec["metric"]
+
+    def calibration(self, count: int = 128) -> Path:
+        """A .npy of the first `count` calibration samples, repeated if there are fewer."""
+        path, images = self.scratch / "calib.npy", sorted((self._case.data / "calib").iterdir())
+        with path.open("wb") as file:
+            layout = {"descr": "<f4", "fortran_order": False, "shape": (count, *self.shape[1:])}
+            np.lib.format.write_array_header_1_0(file, layout)
+            for index in range(count):
+                file.write(self._case.load(images[index % len(images)])[0].tobytes())
+        return path
+
+    def apply(self, recipe: str | Path, calib: Path, *flags: str) -> Run:
+        shape = ",".join(map(str, self.shape))
+        given = ["--calib", calib, "--input-shape", shape, "--no-score", "-o", self.output]
+        return python("-m", "qsurgeon", "apply", recipe, self.path, *given, *flags)
+
+    def stock(self, calib: Path) -> tuple[Run, Path]:
+        """The stock route's run and file. Fixing shapes and widening float16 beforehand is not timed."""
+        prepared, output = self.scratch / "prepared.onnx", self.scratch / "stock.tflite"
+        onnx.save(to_proto(intake(self.path, self.shape).original), prepared)
+        return python(Path(__file__).with_name("stock.py"), prepared, calib, output), output
+
+    def float_score(self, path: Path | None = None) -> float:
+        """The score of the float model, or of another ONNX file with its interface."""
+        if path is None and self.metric.startswith("agreement"):
+            return 100.0
+        return self._scorer.score(self._case, self._scorer.onnx_runner(path or self.path))
+
+    def score(self) -> float:
+        """The score of what `apply` last wrote."""
+        return self._scorer.score(self._case, self._scorer.tflite_runner(self._case, self.output))
