@@ -53,7 +53,7 @@ class Head:
 
 def find_heads(model: Model) -> list[Head]:
     body, whole = model.body, model.whole()
-    names = [n for n in head_tensors(body) if body.types[n].dtype == np.float32 and len(body.shape(n)) > 1]
+    names = list(dict.fromkeys(filter(None, (_with_channels(body, name) for name in head_tensors(body)))))
     sizes = [body.shape(name)[1] for name in names]
     starts = np.cumsum([0, *sizes])
     # Each element of the decode as (channel, gain, shift); channel -1 comes from no head.
@@ -79,6 +79,13 @@ def find_heads(model: Model) -> list[Head]:
                 )
     parts = np.split(found, starts[1:-1], axis=1)
     return [Head(name, part[0] > 0, part[1], part[2]) for name, part in zip(names, parts, strict=False)]
+
+
+def _with_channels(body: Graph, name: str) -> str | None:
+    """The float tensor itself or, if it has been reduced to less than a matrix, the one it came from."""
+    while len(body.shape(name)) < 2 and (node := body.producer(name)):
+        name = body.variables(node)[0]
+    return name if len(body.shape(name)) > 1 and body.types[name].dtype == np.float32 else None
 
 
 def _follow(graph: Graph, node: Node, traces: dict[str, list[Array]]) -> dict[str, list[Array]]:
