@@ -94,22 +94,16 @@ class EqualizeChannels(Pass):
         free = np.ones(channels.count, bool)
         free[np.concatenate([[PINNED], *(variables for variables, _ in sites)])] = False
         least = balance.harm(best)
-        gain = (balance.harm(balance.solve(free, best)) - least) / least.sum()
-        total, budget, declined = total_time(body), self.latency, []
-        offers = [
-            (
-                gain[variables].sum(),
-                sum(np.prod(body.shape(gate.source)) for gate in gates) * SCALED_GATE / total,
-            )
-            for variables, gates in sites
-        ]
-        for (removed, time), site in sorted(
-            zip(offers, sites, strict=True), key=lambda o: -o[0][0] / o[0][1]
-        ):
-            if removed > PRICE * time and time <= budget:
-                budget -= time
+        gain = (balance.harm(balance.solve(free, best)) - least) / (least.sum() + 1e-30)
+        sizes = [sum(np.prod(body.shape(gate.source)) for gate in gates) for _, gates in sites]
+        times = np.array(sizes) * SCALED_GATE / total_time(body)
+        worth = [gain[variables].sum() for variables, _ in sites] / times
+        budget, declined = self.latency, []
+        for index in np.argsort(-worth, kind="stable"):
+            if worth[index] > PRICE and times[index] <= budget:
+                budget -= times[index]
             else:
-                declined.append(site)
+                declined.append(sites[index])
         return declined
 
 
