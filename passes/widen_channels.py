@@ -20,7 +20,7 @@ from qsurgeon.passes.base import Context, Outcome, Pass
 # Kernels work on this many channels at once, so fewer cost as much.
 DENSE_TILE, DEPTHWISE_TILE = 8, 16
 MOST_COPIES = 8
-LEAST_GAIN = 0.01  # harm removed per unit of added latency: a healthy model is left as it is
+LEAST_GAIN = 0.03  # harm removed per unit of added latency: a healthy model is left as it is
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class WidenChannels(Pass):
     keeps_ranges = True
 
     latency: float = field(
-        default=0.15,
+        default=0.12,
         metadata={
             "help": "The estimated share of latency to add at most, the Muls of equalize_channels included."
         },
