@@ -1,6 +1,6 @@
 """How the int8 score after an activation swap grows with the time spent in `distill`.
 
-    python benchmarks/swaps.py CORPUS [--case yolox_nano] [--hardswish 0 1 5] [--relu 0 5 25]
+    python benchmarks/swaps.py CORPUS [--case yolox_nano] [--hardswish 0 1 5] [--relu 0 5 20]
 
 Each row is a whole `qsurgeon apply` of the built-in recipe with that many minutes of training, or with
 none, timed as a process and scored by the corpus's own score.py.
@@ -35,7 +35,7 @@ def main() -> None:
     parser.add_argument("corpus", type=Path)
     parser.add_argument("--case", default="yolox_nano")
     parser.add_argument("--hardswish", type=float, nargs="*", default=[0, 1, 5], metavar="MINUTES")
-    parser.add_argument("--relu", type=float, nargs="*", default=[0, 5, 25], metavar="MINUTES")
+    parser.add_argument("--relu", type=float, nargs="*", default=[0, 5, 20], metavar="MINUTES")
     arguments = parser.parse_args()
     corpus, case = arguments.corpus, arguments.case
     height, width = yaml.safe_load((corpus / "cases.yaml").read_text())[case]["size"]

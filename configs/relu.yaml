@@ -5,7 +5,7 @@ passes:
   - fold_shuffles
   - decompose_pools
   - swap_activations: {to: relu}
-  - distill: {minutes: 25}
+  - distill: {minutes: 20}
   - equalize_channels
   - clip_ranges
   - widen_channels

@@ -24,7 +24,7 @@ class Distill(Pass):
     """Train the rewritten body to behave like the original, with TensorFlow and no labels.
 
     It learns from augmented calibration samples, and keeps the checkpoint that does best on samples it
-    held back. Put it after a pass that loses accuracy, such as swap_activations, or last with `quantize`.
+    held back. Put it after a pass that loses accuracy, such as swap_activations.
     """
 
     exact = False

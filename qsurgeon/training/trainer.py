@@ -23,8 +23,8 @@ from qsurgeon.training.weights import Weights, on_grid
 
 BATCH = 4
 SURVEYED = 32
-FEATURE_WEIGHT = 4.0
-RATE = 0.047
+FEATURE_WEIGHT = 24.0  # inner tensors give a much steadier gradient than the few confident cells
+RATE = 0.04
 WARM_UP = 20
 DECAY = 0.8  # the share of the budget over which the step size falls to zero
 WHOLE_PICTURES = 0.15  # the share, at the end, that is not cropped: crops have too much border
