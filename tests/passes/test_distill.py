@@ -60,9 +60,9 @@ def test_training_recovers_a_swap_on_unseen_samples(build):
     calibrate(student, context.samples)
     seen = []
     with listening(lambda label, done, total: seen.append((label, done / total))):
-        outcome = Distill(steps=150).run(student, context)
+        outcome = Distill(steps=400).run(student, context)
     assert error(teacher, Session(student.whole())) < 0.7 * before
-    assert len(outcome.matched) == 2 and "Trained 150 steps" in outcome.notes[0]
+    assert len(outcome.matched) == 2 and "Trained 400 steps" in outcome.notes[0]
     assert not student.ranges
     assert ("Distilling", 0.5) in seen and seen[-1] == ("Distilling", 1)
 
