@@ -89,11 +89,10 @@ class Case:
         onnx.save(to_proto(intake(self.path, self.shape).original), prepared)
         return python(Path(__file__).with_name("stock.py"), prepared, calib, output), output
 
-    def float_score(self, path: Path | None = None) -> float:
-        """The score of the float model, or of another ONNX file with its interface."""
-        if path is None and self.metric.startswith("agreement"):
+    def float_score(self) -> float:
+        if self.metric.startswith("agreement"):
             return 100.0
-        return self._scorer.score(self._case, self._scorer.onnx_runner(path or self.path))
+        return self._scorer.score(self._case, self._scorer.onnx_runner(self.path))
 
     def score(self) -> float:
         """The score of what `apply` last wrote."""
