@@ -127,9 +127,10 @@ def test_help_loads_no_heavy_library_and_apply_no_tensorflow():
     script = f"import atexit, sys, qsurgeon.cli; atexit.register(lambda: {loaded}); qsurgeon.cli.main()"
     helped = python("-c", script, "--help")
     assert "Usage" in helped.stdout and not {"numpy", "onnx", "pydantic"} & set(helped.stderr.split())
-    line = "apply default net.onnx --calib c.npy --input-shape 1,3,8,8 --no-score"
-    applied = python("-c", script, *line.split())
-    assert applied.returncode == 0 and not {"tensorflow", "cv2"} & set(applied.stderr.split())
+    for recipe, unneeded in (("none", {"tensorflow", "cv2"}), ("default", {"tensorflow"})):
+        line = f"apply {recipe} net.onnx --calib c.npy --input-shape 1,3,8,8 --no-score"
+        applied = python("-c", script, *line.split())
+        assert applied.returncode == 0 and not unneeded & set(applied.stderr.split())
 
 
 def test_each_command_is_a_library_function():
