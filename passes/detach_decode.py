@@ -22,6 +22,8 @@ class DetachDecode(Pass):
         Conv -> Sigmoid -> Mul -> Concat  becomes  Conv | Sigmoid -> Mul -> Concat
     """
 
+    keeps_ranges = True
+
     def run(self, model: Model, context: Context) -> Outcome:
         body = model.body
         if not any(is_learned(body, node) for node in body.nodes()):
@@ -65,5 +67,7 @@ def _is_detached_map(body: Graph, node: Node) -> bool:
 def _emit_channels_last(model: Model, name: str) -> None:
     body = model.body
     inner = body.rename(name, f"{name}/nchw")
+    if name in model.ranges:
+        model.ranges[inner] = model.ranges.pop(name)
     last = body.add("Transpose", [inner], f"{name}/nhwc", perm=TO_LAST)
     model.move_to_tail([body.put(Node("Transpose", (last,), (name,), {"perm": TO_FIRST}, f"{name}/restore"))])

@@ -16,9 +16,12 @@ Watch = tuple[Sequence[str], Callable[[int, Tensors], None]]
 
 
 def calibrate(model: Model, samples: Sequence[Tensors]) -> None:
-    """Give the observed range to every body tensor that decides a grid and has no range yet."""
+    """Give the observed range to every body tensor that may decide a grid and has no range yet.
+
+    The inputs of joins count too, so that a variant without the join needs no further run.
+    """
     body, missing = model.body, []
-    for name in dict.fromkeys(grid_owners(body).values()):
+    for name in dict.fromkeys(grid_owners(body, merge=False).values()):
         maker = body.producer(name)
         if maker and (grid := fixed_grid(maker.op)):
             model.ranges.setdefault(name, grid.span)

@@ -5,6 +5,7 @@ from networks import chains, int8_error, network
 from rewriting import declined, rewritten
 
 from qsurgeon.data.statistics import calibrate
+from qsurgeon.graph.grids import grid_owners
 from qsurgeon.graph.runtime import noise
 from qsurgeon.passes import DetachDecode
 from qsurgeon.tflite.convert import convert
@@ -41,6 +42,13 @@ def test_the_body_ends_at_the_last_layers_with_no_transpose():
 def test_boxes_in_pixels_no_longer_coarsen_the_output():
     model = detector()
     assert int8_error(model, rewritten(DetachDecode(), model)[0]) < int8_error(model, model)
+
+
+def test_no_tensor_has_to_be_observed_again():
+    model = detector()
+    calibrate(model, [noise(model.body)])
+    detached, _ = rewritten(DetachDecode(), model)
+    assert set(grid_owners(detached.body).values()) <= detached.ranges.keys()
 
 
 def test_a_last_activation_stays_in_the_body():
