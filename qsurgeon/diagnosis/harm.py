@@ -12,6 +12,7 @@ from qsurgeon.graph.ir import Graph, Node, TensorType
 from qsurgeon.graph.model import Model
 from qsurgeon.graph.runtime import Session, Tensors
 from qsurgeon.parallel import imap
+from qsurgeon.progress import track
 from qsurgeon.scoring.fidelity import Fidelity
 
 Key = TypeVar("Key")
@@ -29,13 +30,18 @@ def measure_harm(
     canvas = Samples.of(samples[:1]).canvas
     fidelity = Fidelity(clean, canvas.size if canvas else (1, 1))
 
-    def measure(index: int) -> list[Tensors]:
-        sample, truth = samples[index], fidelity.expect(clean[index])
-        local, _ = meter(sample, meter.floats(sample))
-        feeds = (sample | silent | {inlets[name]: local[name] for name in names} for names in sets)
-        return [fidelity.measure(session(feed), truth, index) for feed in feeds]
+    floats = Session(model.body, inlets)
 
-    records = meter.map(measure, len(samples), "Measuring harm")
+    def measure(index: int) -> list[Tensors]:
+        # Threads share the work on one sample, so that memory does not grow with the cores.
+        sample, truth = samples[index], fidelity.expect(clean[index])
+        run, expected = imap(lambda function: function(sample), (meter.run, floats))
+        errors = imap(lambda name: meter.errors(name, run, expected.pop(name)).local, inlets)
+        local = dict(zip(inlets, errors, strict=True))
+        feeds = (sample | silent | {inlets[name]: local[name] for name in names} for names in sets)
+        return list(imap(lambda feed: fidelity.measure(session(feed), truth, index), feeds))
+
+    records = [measure(index) for index in track(range(len(samples)), "Measuring harm", len(samples))]
     harms = {
         names: 100 - fidelity.total(found, np.ones((1, len(samples)))).item()
         for names, found in zip(sets, zip(*records, strict=True), strict=True)

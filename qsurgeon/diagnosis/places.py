@@ -4,6 +4,7 @@ A place is one int8 grid: the tensor that decides it, and all that are made on i
 """
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +19,8 @@ from qsurgeon.graph.kinds import Kinds, find_kinds
 from qsurgeon.graph.model import Model, Range
 from qsurgeon.graph.origins import origins, other_axes
 from qsurgeon.graph.runtime import Tensors
+from qsurgeon.parallel import imap
+from qsurgeon.progress import track
 
 UNLIKE = 4
 """How many times coarser a shared scale must make a part's step to be worth naming."""
@@ -52,16 +55,11 @@ def examine(
     body, names = model.body, meter.names
     owners = grid_owners(body)
     probe = Probe(model, dict.fromkeys([*names, *(owners[name] for name in names if name in owners)]))
-
-    def measure(index: int) -> tuple[Array, Array, Tensors]:
-        expected, gradients = probe(samples[index], index)
-        local, energies = meter(samples[index], expected)
-        harms = [_first_order(gradients[name], local[name]) if name in gradients else 0 for name in names]
-        weights = {n: np.square(g).sum(other_axes(g, channel_axis(body, n))) for n, g in gradients.items()}
-        return energies, np.array(harms), weights
-
-    found = meter.map(measure, len(samples), "Tracing errors")
-    energies, harms = np.mean([s[0] for s in found], axis=0), np.mean([s[1] for s in found], axis=0)
+    turns = track(range(len(samples)), "Tracing errors", len(samples))
+    found = [_measure(body, meter, probe, samples[turn], turn) for turn in turns]
+    del probe  # its sessions keep their memory
+    table = np.mean([figures for figures, _ in found], axis=0)
+    energies, harms = table[:, :-1], table[:, -1]
     rows = meter.rows(energies)
     members: dict[str, list[int]] = {}
     for index, name in enumerate(names):
@@ -84,7 +82,7 @@ def examine(
                 step=rows[worst].step,
                 low=low,
                 high=high,
-                influence=sum((np.ravel(sample[2].get(owner, 0)) for sample in found), np.zeros(len(low))),
+                influence=sum((np.ravel(weights.get(owner, 0)) for _, weights in found), np.zeros(len(low))),
                 estimate=float(harms[indices].sum()),
                 local=rows[worst],
                 clipped=float(energies[worst, 3] / max(energies[worst, 1], 1e-30)),
@@ -92,6 +90,26 @@ def examine(
             )
         )
     return rows, places
+
+
+def _measure(
+    body: Graph, meter: ErrorMeter, probe: Probe, sample: Tensors, seed: int
+) -> tuple[Array, Tensors]:
+    """Each tensor's energies and first-order harm, and each channel's squared gradient.
+
+    Threads share the work on one sample, so that memory does not grow with the cores.
+    """
+    with ThreadPoolExecutor(1) as pool:
+        run = pool.submit(meter.run, sample)
+        expected, gradients = probe(sample, seed)
+
+    def figures(name: str) -> list[float]:
+        errors = meter.errors(name, run.result(), expected[name])
+        harm = _first_order(gradients[name], errors.local) if name in gradients else 0
+        return [*meter.energies(name, expected[name], errors), harm]
+
+    weights = {n: np.square(g).sum(other_axes(g, channel_axis(body, n))) for n, g in gradients.items()}
+    return np.array(list(imap(figures, meter.names))), weights
 
 
 def _first_order(gradient: Array, error: Array) -> float:

@@ -3,14 +3,11 @@ import json
 import numpy as np
 import pytest
 from heads import head, in_place
-from helpers import CORPUS, needs_corpus, parse, samples_for
+from helpers import CORPUS, needs_corpus, parse
 
 from qsurgeon.commands.diagnose import diagnose
-from qsurgeon.data.statistics import calibrate
 from qsurgeon.diagnosis import stages
-from qsurgeon.diagnosis.errors import profile
 from qsurgeon.errors import CheckFailed
-from qsurgeon.graph.intake import intake
 from qsurgeon.graph.proto import to_proto
 
 DEPTH = 5
@@ -101,10 +98,7 @@ def test_channels_below_one_step_are_counted():
 
 
 def test_error_is_local_to_where_it_is_made_and_accumulates_after():
-    model = intake(chain(wide_channel, 1)).model
-    samples = samples_for(model, 4)
-    calibrate(model, samples)
-    rows = {row.tensor: row for row in profile(model, samples)}
+    rows = {row.tensor: row for row in diagnose(chain(wide_channel, 1), calib=pictures()).tensors}
     assert rows["a0"].accumulated < 0.03
     assert rows["a3"].local < 0.03 < 0.2 < rows["a3"].accumulated
     assert rows["x"].local * rows["x"].signal == pytest.approx(rows["x"].step / 12**0.5, rel=0.05)
