@@ -41,6 +41,8 @@ class DecomposePools(SitePass[Chain]):
         MaxPool 7x7  ->  MaxPool 3x3 -> MaxPool 3x3 -> MaxPool 3x3
     """
 
+    keeps_ranges = True
+
     def sites(self, model: Model) -> Iterable[Node]:
         large = [pool for pool in model.body.nodes(*POOLS) if max(pool.attrs["kernel_shape"]) > LARGEST]
         # Short chains first, so that longer ones continue them.

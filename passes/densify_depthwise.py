@@ -33,6 +33,8 @@ class DensifyDepthwise(SitePass[Dense]):
         Conv 3x3, group C -> Conv 1x1  ->  Conv 3x3
     """
 
+    keeps_ranges = True
+
     max_megabytes: float = field(
         default=4.0, metadata={"help": "Leave a Conv alone if its dense int8 weights would be larger."}
     )

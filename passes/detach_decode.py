@@ -66,8 +66,6 @@ def _is_detached_map(body: Graph, node: Node) -> bool:
 
 def _emit_channels_last(model: Model, name: str) -> None:
     body = model.body
-    inner = body.rename(name, f"{name}/nchw")
-    if name in model.ranges:
-        model.ranges[inner] = model.ranges.pop(name)
+    inner = model.rename(name, f"{name}/nchw")
     last = body.add("Transpose", [inner], f"{name}/nhwc", perm=TO_LAST)
     model.move_to_tail([body.put(Node("Transpose", (last,), (name,), {"perm": TO_FIRST}, f"{name}/restore"))])

@@ -33,6 +33,8 @@ class FoldFocus(SitePass[Focus]):
         4 strided Slices -> Concat -> Conv 3x3  ->  Conv 6x6, stride 2
     """
 
+    keeps_ranges = True
+
     def sites(self, model: Model) -> Iterable[Node]:
         return (conv for conv in model.body.nodes("Conv") if _unblocked(model.body, conv.inputs[0]))
 

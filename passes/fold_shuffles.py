@@ -7,14 +7,16 @@ order that is cheapest to collect: one contiguous run from each tensor that supp
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 
 import numpy as np
 
+from qsurgeon.data.extents import follow
 from qsurgeon.graph.ir import Graph, Node
 from qsurgeon.graph.model import Model
 from qsurgeon.graph.origins import carry, cut_out, free_from_split, mover, numbered, whole
-from qsurgeon.graph.reordering import FixedOrder, reorder, reorder_at_source
+from qsurgeon.graph.reordering import FixedOrder, Orders, reorder, reorder_at_source
 from qsurgeon.passes.base import Context, Declined, Outcome, Pass
 
 View = list[tuple[str, int]]
@@ -30,19 +32,21 @@ class FoldShuffles(Pass):
         Concat -> Reshape -> Transpose -> Reshape -> Slice -> Conv  ->  Slices -> Concat -> Conv
     """
 
+    keeps_ranges = True
+
     def run(self, model: Model, context: Context) -> Outcome:
         outcome = Outcome()
         for region in _regions(model.body):
             shuffles = [str(_culprit(model.body, n, view)) for n, view in region.items() if _shuffles(view)]
             shuffles = list(dict.fromkeys(shuffles))
             # Whether an order is free shows only while changing it, so a copy takes the risk.
-            trial = model.body.copy()
+            trial = model.copy()
             try:
                 _fold(trial, region)
             except (Declined, FixedOrder) as reason:
                 outcome.declined += [(shuffle, str(reason)) for shuffle in shuffles]
             else:
-                model.body = trial
+                model.body, model.ranges = trial.body, trial.ranges
                 outcome.matched += shuffles
         return outcome
 
@@ -102,7 +106,8 @@ def _culprit(graph: Graph, tensor: str, view: View) -> Node:
     return next((node for node in chain if node.op == "Transpose"), chain[-1])
 
 
-def _fold(graph: Graph, region: dict[str, View]) -> None:
+def _fold(model: Model, region: dict[str, View]) -> None:
+    graph = model.body
     views: dict[str, View] = {}
     inside: set[str] = set()
     for name, step in region.items():
@@ -117,12 +122,12 @@ def _fold(graph: Graph, region: dict[str, View]) -> None:
         raise Declined(f"'{leaks[0]}' is also used halfway through the shuffle")
     exits = {name: view for name, view in views.items() if name in used}
     for source in _sources([channel for view in exits.values() for channel in view]):
-        exits = _gather_runs(graph, source, exits, inside)
+        exits = _gather_runs(model, source, exits, inside)
     for name, view in exits.items():
         rank = {source: index for index, source in enumerate(_sources(view))}
         order = sorted(range(len(view)), key=lambda i: (rank[view[i][0]], view[i][1]))
         if len(_runs(collected := [view[i] for i in order])) < len(_runs(view)):
-            reorder(graph, name, np.array(order), inside)
+            _permute_ranges(model, reorder(graph, name, np.array(order), inside))
             exits[name] = collected
     for name, view in exits.items():
         parts = []
@@ -135,15 +140,21 @@ def _fold(graph: Graph, region: dict[str, View]) -> None:
         else:
             graph.redirect(name, parts[0])
     graph.prune()
+    model.ranges = {name: span for name, span in model.ranges.items() if name not in inside}
 
 
-def _gather_runs(graph: Graph, source: str, exits: dict[str, View], inside: set[str]) -> dict[str, View]:
+def _permute_ranges(model: Model, orders: Orders) -> None:
+    for name, order in orders.items():
+        follow(model.body, model.ranges, name, partial(np.take, indices=order, axis=1, mode="clip"))
+
+
+def _gather_runs(model: Model, source: str, exits: dict[str, View], inside: set[str]) -> dict[str, View]:
     """Where exits take scattered channels of `source`, reorder it so that they take runs."""
     takes = [sorted({c for name, c in view if name == source}) for view in exits.values()]
     if all(not taken or taken[-1] - taken[0] < len(taken) for taken in takes):
         return exits
-    masks = [np.isin(np.arange(graph.shape(source)[1]), taken) for taken in takes]
+    masks = [np.isin(np.arange(model.body.shape(source)[1]), taken) for taken in takes]
     order = np.lexsort(masks)
-    reorder_at_source(graph, source, order, inside)
+    _permute_ranges(model, reorder_at_source(model.body, source, order, inside))
     place = np.argsort(order).tolist()
     return {name: [(n, place[c] if n == source else c) for n, c in view] for name, view in exits.items()}

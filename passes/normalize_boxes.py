@@ -7,12 +7,14 @@ A positive factor f on a result can be pushed back to where the pixels are made:
 It ends in the stride, grid and anchor constants, or in a layer's weights. The tail multiplies by 1/f.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from qsurgeon.data.subsets import spread
+from qsurgeon.data import extents
+from qsurgeon.data.statistics import calibrate
 from qsurgeon.graph.elements import compress, rearrange
 from qsurgeon.graph.intervals import Interval, after_layers, estimate
 from qsurgeon.graph.ir import Array, Graph, Node, Shape, scalar
@@ -20,12 +22,8 @@ from qsurgeon.graph.model import Model
 from qsurgeon.graph.ops import per_channel
 from qsurgeon.graph.origins import moved, mover, numbered
 from qsurgeon.graph.pixels import Image, find_coordinates, image_of
-from qsurgeon.graph.runtime import Session, Tensors
-from qsurgeon.parallel import imap
 from qsurgeon.passes.base import Context, Declined, Outcome, Pass
 
-SAMPLES = 16
-"""Enough to tell pixels from scores."""
 HOMOGENEOUS = ("Add", "Sub", "Max", "Min", "Neg", "Abs", "Relu", "LeakyRelu", "Clip")
 """Scaling all their operands scales the result."""
 ONE = scalar(1)
@@ -41,12 +39,19 @@ class NormalizeBoxes(Pass):
         (offset + grid) * stride  ->  (offset + grid) * (stride / size)
     """
 
+    keeps_ranges = True
+
     def run(self, model: Model, context: Context) -> Outcome:
         body, outcome = model.body, Outcome()
         if not (image := image_of(body)):
             return Outcome(notes=["The model has no image input, so pixels cannot be recognised."])
         intervals = estimate(body)
-        observed = _highs(body, context.samples)
+        observed = {}
+        if context.samples:
+            calibrate(model, context.samples)
+            observed = {
+                n: ends.high for n, ends in extents.intervals(body, body.outputs, model.ranges).items()
+            }
         found = {
             name: coordinates
             for name in body.outputs
@@ -63,24 +68,25 @@ class NormalizeBoxes(Pass):
                 factors[name] = compress(factor.reshape(-1, *[1] * (len(body.shape(name)) - axis - 1)))
             trial = body.copy()
             try:
-                changed = _Rescaling(trial, image, intervals).apply(factors)
+                applied = _Rescaling(trial, image, intervals).apply(factors)
             except Declined as reason:
                 outcome.declined = [(site, str(reason)) for site in sites]
             else:
                 model.body = trial
-                model.ranges = {name: span for name, span in model.ranges.items() if name not in changed}
+                _scale_ranges(model, applied)
                 for name, factor in factors.items():
                     _restore_in_tail(model, name, factor)
                 return Outcome(sites, notes=[f"x is divided by {width} and y by {height}."] if found else [])
         return outcome
 
 
-def _highs(graph: Graph, samples: Sequence[Tensors]) -> Tensors:
-    highs: Tensors = {}
-    if samples:
-        for outputs in imap(Session(graph), spread(samples, SAMPLES)):
-            highs = {name: np.maximum(value, highs.get(name, value)) for name, value in outputs.items()}
-    return highs
+def _scale_ranges(model: Model, factors: Mapping[str, Array]) -> None:
+    """Where no reader cares, the factor that an element got is not known, so its tensor is observed again."""
+    for name, factor in factors.items():
+        if mover(model.body, name) or np.isnan(factor).any():
+            model.ranges.pop(name, None)
+        elif (factor != 1).any():
+            extents.follow(model.body, model.ranges, name, partial(np.multiply, factor))
 
 
 def _divides(graph: Graph, node: Node, image: Image, intervals: Mapping[str, Interval]) -> bool:
@@ -94,7 +100,7 @@ def _divides(graph: Graph, node: Node, image: Image, intervals: Mapping[str, Int
 
 def _restore_in_tail(model: Model, output: str, factor: Array) -> None:
     body = model.body
-    name = body.rename(output, f"{output}/normalized")
+    name = model.rename(output, f"{output}/normalized")
     body.define(output, "Mul", [name, np.rint(1 / factor)])
     model.move_to_tail(body.ancestors([output], [name]))
 
@@ -109,8 +115,8 @@ class _Rescaling:
         self.graph, self.image, self.intervals = graph, image, intervals
         self.factors: dict[str, Array] = {}
 
-    def apply(self, factors: Mapping[str, Array]) -> set[str]:
-        """Edit the graph so that the outputs are multiplied by `factors`. Returns the changed tensors."""
+    def apply(self, factors: Mapping[str, Array]) -> dict[str, Array]:
+        """Edit the graph so that the outputs are multiplied by `factors`. Returns each tensor's factor."""
         graph = self.graph
         decode = set(after_layers(graph))
         for name in graph.outputs:
@@ -128,7 +134,7 @@ class _Rescaling:
         if inputs := [name for name in graph.inputs if self._changed(name)]:
             raise Declined(f"the pixels come from the input '{inputs[0]}'")
         graph.prune()
-        return {name for name in self.factors if self._changed(name)}
+        return self.factors
 
     def _changed(self, tensor: str) -> bool:
         return bool((np.abs(self.factors.get(tensor, ONE) - 1) > 1e-6).any())

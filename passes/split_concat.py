@@ -4,23 +4,18 @@ A Concat gives all its parts one int8 scale, so scores beside boxes in pixels ro
 collected from before the Concats instead, and the tail joins the kinds again in float.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from qsurgeon.data.statistics import observe
-from qsurgeon.data.subsets import spread
+from qsurgeon.data.statistics import calibrate
 from qsurgeon.graph.intervals import after_layers
 from qsurgeon.graph.ir import Graph
 from qsurgeon.graph.kinds import Kinds, estimated_ranges, find_kinds
 from qsurgeon.graph.model import Model, Range
 from qsurgeon.graph.origins import fetch, free_from_split, join, mover, origins, passengers, whole
-from qsurgeon.graph.runtime import Tensors
 from qsurgeon.passes.base import Context, Outcome, Pass
-
-SAMPLES = 32
-"""Kinds differ by factors, which this many samples show."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +27,8 @@ class SplitConcat(Pass):
 
         Concat(boxes, scores) -> output  ->  boxes -> output, scores -> output
     """
+
+    keeps_ranges = True
 
     ratio: float = field(
         default=2.0,
@@ -51,7 +48,9 @@ class SplitConcat(Pass):
                 reason = "its indices overlap or depend on the data, so it is not a Concat of Slices"
                 outcome.declined.append((str(scatter), reason))
         pending = [name for name in body.outputs if len(origins(body, name)) > 1]
-        ranges = _ranges(body, pending, context.samples) if pending else {}
+        if pending and context.samples:
+            calibrate(model, context.samples)
+        ranges = model.ranges if context.samples or not pending else estimated_ranges(body)
         while pending:
             pending += self._split(model, pending.pop(0), ranges, outcome)
         outcome.matched += _bypass_concats(body, body.outputs)
@@ -82,13 +81,6 @@ class SplitConcat(Pass):
         spans = ", ".join(f"{low:.3g}..{high:.3g}" for low, high in kinds.ranges)
         outcome.matched.append(f"{site}: {len(parts)} outputs ({spans})")
         return [p for p in parts if len(origins(body, p)) > 1 and find_kinds(body, p, ranges, self.ratio)]
-
-
-def _ranges(graph: Graph, outputs: list[str], samples: Sequence[Tensors]) -> dict[str, Range]:
-    if not samples:
-        return estimated_ranges(graph)
-    names = [name for output in outputs for name in origins(graph, output) if name not in graph.constants]
-    return observe(graph, dict.fromkeys(names), spread(samples, SAMPLES))
 
 
 def _rejoin_in_tail(model: Model, output: str, parts: list[str], kinds: Kinds) -> None:

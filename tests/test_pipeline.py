@@ -2,6 +2,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
+from heads import head
 from helpers import parse, samples_for
 
 from qsurgeon import pipeline as pipelines
@@ -10,7 +11,8 @@ from qsurgeon.errors import CheckFailed
 from qsurgeon.graph.intake import intake
 from qsurgeon.graph.ir import scalar
 from qsurgeon.graph.model import Range
-from qsurgeon.passes import ClipRanges, DetachDecode, Outcome, Pass
+from qsurgeon.graph.proto import to_proto
+from qsurgeon.passes import ClipRanges, DetachDecode, NormalizeBoxes, Outcome, Pass, SplitConcat
 from qsurgeon.pipeline import Pipeline
 
 NET = """net (float[1,3,8,8] x) => (float[1,4,8,8] y) {
@@ -165,3 +167,14 @@ def test_a_target_adds_the_passes_it_lacks_before_the_tuning(monkeypatch):
     monkeypatch.setitem(pipelines.TARGETS, "tidl", needs)
     passes = pipeline_for(target="tidl").with_target([DetachDecode(), ClipRanges()])
     assert [rewrite.name for rewrite in passes] == ["detach_decode", "decompose_pools", "clip_ranges"]
+
+
+@pytest.mark.parametrize("rewrite", [SplitConcat(), NormalizeBoxes(), DetachDecode()])
+@pytest.mark.parametrize("decode", ["distances", "pose", "masks"])
+def test_a_variant_of_the_head_needs_no_second_run_over_the_samples(observed, rewrite, decode):
+    model = head(decode)
+    pipeline = Pipeline(intake(to_proto(model.body)), samples_for(model, 3))
+    pipeline.convert(pipeline.baseline)
+    step = pipeline.rewrite([rewrite])[-1]
+    pipeline.convert(step)
+    assert step.outcome.matched and len(observed) == 1

@@ -1,9 +1,12 @@
 """The range of each tensor over the calibration samples, reduced as they arrive."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
+from math import prod
 
 import numpy as np
 
+from qsurgeon.data.extents import Extent, intervals, resolutions, sources
 from qsurgeon.errors import Refused
 from qsurgeon.graph.grids import fixed_grid, grid_owners
 from qsurgeon.graph.ir import Array, Graph, Shape, ints
@@ -16,24 +19,31 @@ Watch = tuple[Sequence[str], Callable[[int, Tensors], None]]
 
 
 def calibrate(model: Model, samples: Sequence[Tensors]) -> None:
-    """Give the observed range to every body tensor that may decide a grid and has no range yet.
+    """Give a range to every body tensor that may decide a grid and has none yet.
 
-    The inputs of joins count too, so that a variant without the join needs no further run.
+    Only computed tensors are observed. The range of a join follows from those of its parts.
     """
-    body, missing = model.body, []
-    for name in dict.fromkeys(grid_owners(body, merge=False).values()):
-        maker = body.producer(name)
-        if maker and (grid := fixed_grid(maker.op)):
-            model.ranges.setdefault(name, grid.span)
-        elif name not in model.ranges:
-            missing.append(name)
-    if missing:
-        model.ranges.update(observe(body, missing, samples))
+    body, ranges = model.body, model.ranges
+    missing = [name for name in dict.fromkeys(grid_owners(body, merge=False).values()) if name not in ranges]
+    fixed = fixed_ranges(body)
+    free = [name for name in missing if name not in fixed]
+    # What a variant may cut from the outputs is observed too, so that it needs no further run.
+    if unseen := [name for name in sources(body, free) if name not in ranges]:
+        unseen += [name for name in sources(body, body.outputs) if name not in (*ranges, *unseen)]
+        ranges.update(observe(body, unseen, samples))
+    for name, (low, high) in intervals(body, (n for n in free if n not in ranges), ranges).items():
+        ranges[name] = Range(float(low.min()), float(high.max()))
+    ranges.update((name, fixed[name]) for name in missing if name not in ranges)
+
+
+def fixed_ranges(graph: Graph) -> dict[str, Range]:
+    """The ranges of the tensors whose kernel insists on one grid."""
+    return {node.output: grid.span for node in graph.nodes() if (grid := fixed_grid(node.op))}
 
 
 def observe(graph: Graph, names: Iterable[str], samples: Sequence[Tensors]) -> dict[str, Range]:
-    found = extremes(graph, {name: (1,) * len(graph.shape(name)) for name in names}, samples)
-    return {name: Range(low.item(), high.item()) for name, (low, high) in found.items()}
+    found = extremes(graph, resolutions(graph, names), samples)
+    return {name: Extent.of(low[0], high[0]) for name, (low, high) in found.items()}
 
 
 def extremes(
@@ -48,39 +58,38 @@ def extremes(
     Each tensor is reduced along the axes where its entry in `shapes` is 1. `watch` lets a caller see
     some whole tensors of each sample in the same run.
     """
-    probe, ends = graph.copy(), {}
+    if not len(samples):
+        raise Refused("There are no calibration samples. Give --calib.")
+    probe, ends = graph.copy(), list[list[str]]()
     for name, shape in shapes.items():
         value = name if graph.types[name].dtype == np.float32 else probe.add("Cast", [name], "float", to=1)
-        axes = ints(*(axis for axis, size in enumerate(shape) if size == 1))
-        ends[name] = [
-            probe.add(op, [value, axes], f"{name}/{op}", noop_with_empty_axes=1)
-            for op in ("ReduceMin", "ReduceMax")
-        ]
-    session = Session(
-        probe,
-        [*(end for pair in ends.values() for end in pair), *graph.outputs, *(watch[0] if watch else ())],
-    )
+        axes = ints(*(axis for axis, size in enumerate(graph.shape(name)) if size > shape[axis]))
+        ops = "ReduceMin", "ReduceMax"
+        ends.append([probe.add(op, [value, axes], f"{name}/{op}") if axes.size else value for op in ops])
+    session = Session(probe, [*chain(*ends), *graph.outputs, *(watch[0] if watch else ())])
 
     def measure(index: int) -> Array:
         values = session(samples[index])
-        row = np.concatenate([values[pair[side]].ravel() for side in (0, 1) for pair in ends.values()])
+        row = np.concatenate([values[pair[side]].ravel() for side in (0, 1) for pair in ends]).reshape(2, -1)
         # The reductions skip a NaN, but it spreads to the outputs.
         if not all(np.isfinite(array).all() for array in (row, *(values[name] for name in graph.outputs))):
             _name_non_finite(graph, samples[index], index)
         if watch:
             watch[1](index, values)
-        return row.reshape(1, 2, -1) * np.array([[-1], [1]], np.float32)
+        row[0] *= -1
+        return row
 
-    best = None
+    best: list[Array] = []
     for row in track(imap(measure, range(len(samples))), "Calibrating", len(samples)):
-        best = row if best is None else np.sort(np.concatenate([best, row]), axis=0)[-keep:]
-    if best is None:
-        raise Refused("There are no calibration samples. Give --calib.")
-    parts = np.split(
-        best[::-1], np.cumsum([np.prod(shape, dtype=int) for shape in shapes.values()])[:-1], axis=2
-    )
+        for kept in best[: keep - 1]:  # each element sinks to its place
+            kept[:], row = np.maximum(kept, row), np.minimum(kept, row)
+        if len(best) < keep:
+            best.append(row)
+        else:
+            np.maximum(best[-1], row, out=best[-1])
+    parts = np.split(np.stack(best), np.cumsum([prod(shape) for shape in shapes.values()])[:-1], axis=2)
     return {
-        name: (-part[:, 0].reshape(-1, *shape), part[:, 1].reshape(-1, *shape))
+        name: (-part[:, 0].reshape(-1, *shape), part[:, 1].reshape(-1, *shape).copy())
         for (name, shape), part in zip(shapes.items(), parts, strict=True)
     }
 

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from qsurgeon.data.statistics import fixed_ranges
 from qsurgeon.fitting.tails import ROUNDING, Spread
-from qsurgeon.graph.grids import fixed_grid, grid_owners
+from qsurgeon.graph.grids import grid_owners
 from qsurgeon.graph.ir import Array, Graph
 from qsurgeon.graph.model import Range
 
@@ -35,14 +36,11 @@ def union(parts: Iterable[Range | Array]) -> Range:
 
 def with_joins(graph: Graph, ranges: Mapping[str, Range]) -> dict[str, Range]:
     """The ranges of the rounded tensors, and those that follow for Concats and for fixed grids."""
-    found, owners = dict(ranges), grid_owners(graph, merge=False)
-    for node in graph.nodes():
-        if grid := fixed_grid(node.op):
-            found[node.output] = grid.span
-        elif node.op == "Concat":
-            found[node.output] = union(
-                graph.constants[n] if n in graph.constants else found[owners[n]] for n in node.inputs
-            )
+    found, owners = {**ranges, **fixed_ranges(graph)}, grid_owners(graph, merge=False)
+    for node in graph.nodes("Concat"):
+        found[node.output] = union(
+            graph.constants[n] if n in graph.constants else found[owners[n]] for n in node.inputs
+        )
     return found
 
 

@@ -46,6 +46,13 @@ class Model:
         graph.outputs = self.tail.outputs
         return graph
 
+    def rename(self, tensor: str, hint: str) -> str:
+        """`Graph.rename` in the body. The range goes with the tensor."""
+        new = self.body.rename(tensor, hint)
+        if tensor in self.ranges:
+            self.ranges[new] = self.ranges.pop(tensor)
+        return new
+
     def move_to_tail(self, nodes: Iterable[Node]) -> None:
         """Move a suffix of the body to the tail. The tensors it reads become outputs of the body.
 

@@ -7,21 +7,24 @@ import numpy as np
 from qsurgeon.graph.ir import Array, Graph, Node
 from qsurgeon.graph.ops import ARITHMETIC, POOLS, REDUCTIONS, UNARY, is_depthwise
 
+Orders = dict[str, Array]
+"""The new order of each tensor whose channels were permuted."""
+
 
 class FixedOrder(Exception):
     """Something depends on the order of the channels. The message says what."""
 
 
-def reorder(graph: Graph, tensor: str, order: Array, ignored: Collection[str] = ()) -> None:
+def reorder(graph: Graph, tensor: str, order: Array, ignored: Collection[str] = ()) -> Orders:
     """Adapt what follows `tensor` to its holding the old channel `order[i]` as channel `i`.
 
     The readers that compute the tensors `ignored` are the caller's to adapt. After `FixedOrder` the
     graph is half edited, so work on a copy.
     """
-    _spread(graph, {tensor: order}, tensor, ignored)
+    return _spread(graph, {tensor: order}, tensor, ignored)
 
 
-def reorder_at_source(graph: Graph, tensor: str, order: Array, ignored: Collection[str] = ()) -> None:
+def reorder_at_source(graph: Graph, tensor: str, order: Array, ignored: Collection[str] = ()) -> Orders:
     """The same, and make the Conv that `tensor` comes from produce that order."""
     conv = graph.producer(tensor)
     while conv and conv.op != "Conv" and _keeps_channels(graph, conv):
@@ -29,10 +32,10 @@ def reorder_at_source(graph: Graph, tensor: str, order: Array, ignored: Collecti
     if not conv or conv.op != "Conv" or conv.attrs["group"] > 1 or len(graph.variables(conv)) > 1:
         raise FixedOrder(f"'{tensor}' does not come from a dense Conv")
     graph.update(conv, {i: graph.constants[conv.inputs[i]][order] for i in (1, 2)})
-    _spread(graph, {conv.output: order}, tensor, ignored)
+    return _spread(graph, {conv.output: order}, tensor, ignored)
 
 
-def _spread(graph: Graph, orders: dict[str, Array], handed_over: str, ignored: Collection[str]) -> None:
+def _spread(graph: Graph, orders: Orders, handed_over: str, ignored: Collection[str]) -> Orders:
     for node in graph.nodes():
         changed = [name for name in node.reads if name in orders]
         if node.output in ignored:
@@ -42,9 +45,10 @@ def _spread(graph: Graph, orders: dict[str, Array], handed_over: str, ignored: C
             orders[node.output] = order
     if outputs := [name for name in graph.outputs if name in orders]:
         raise FixedOrder(f"the output '{outputs[0]}' needs its channels in their old order")
+    return orders
 
 
-def _adapt(graph: Graph, node: Node, orders: dict[str, Array]) -> Array | None:
+def _adapt(graph: Graph, node: Node, orders: Orders) -> Array | None:
     """Edit the node's constants to suit. Returns the order of its output, if that changes too."""
     variables = graph.variables(node)
     if node.op == "Concat" and node.attrs["axis"] == 1:
