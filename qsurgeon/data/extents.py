@@ -9,8 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from math import prod
 
-import numpy as np
-
 from qsurgeon.graph.decode import decode_nodes
 from qsurgeon.graph.elements import rearrange
 from qsurgeon.graph.intervals import Interval
@@ -72,7 +70,8 @@ def follow(graph: Graph, ranges: dict[str, Range], name: str, change: Callable[[
 def _parts(graph: Graph, name: str, span: Range) -> Interval:
     """The range's own ends for every element, if a pass chose it or has changed the tensor's shape since."""
     shape = graph.shape(name)
-    if isinstance(span, Extent) and span.parts.low.ndim == len(shape):
-        if all(size in (1, full) for size, full in zip(span.parts.low.shape, shape, strict=True)):
+    if isinstance(span, Extent):
+        sizes = span.parts.low.shape
+        if len(sizes) == len(shape) and all(size in (1, shape[axis]) for axis, size in enumerate(sizes)):
             return span.parts
     return Interval(*(scalar(end).reshape((1,) * len(shape)) for end in span))
