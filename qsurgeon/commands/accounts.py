@@ -27,8 +27,7 @@ def change(job: Job, after: Score | None, before: Score | None) -> Entry:
     """The paired difference of two scores; its keys are null if one is missing."""
     if job.judge is None or after is None or before is None:
         return {"gain": None, "interval": None, "clear": None}
-    found = job.judge.difference(after, before)
-    return {**found.to_json(), "interval": list(found.interval)}
+    return job.judge.difference(after, before).to_json()
 
 
 def score_of(measured: Measurement | None) -> Score | None:

@@ -109,8 +109,7 @@ def _measure(job: Job, data: dict[str, Any]) -> Diagnosis:
     else:
         given = open_samples(data["eval"], pipeline.baseline.model.body, settings.input)
     doubts = [Finding("calibration", warning, alarm=True) for warning in survey(calib, given)]
-    samples = given or calib
-    job.evaluation = samples = samples[:: -(-len(samples) // SCORED)]
+    job.evaluation = samples = (given or calib).at_most(SCORED)
     job.judge = Judge(pipeline.reference, samples, settings.task, data["labels"])
     job.warnings = job.judge.warnings
     model = pipeline.calibrated(pipeline.rewrite(job.recipe.passes)[-1])

@@ -100,10 +100,10 @@ def read_coco(
 
 def _parse(path: Path) -> Coco:
     try:
-        coco = Coco.model_validate(json.loads(read_text(path)))
-    except (json.JSONDecodeError, RecursionError) as error:
+        coco = Coco.model_validate(json.loads(path.read_bytes()))
+    except (json.JSONDecodeError, UnicodeDecodeError, OSError, RecursionError) as error:
         raise Refused(
-            f"'{path}' is not JSON: {error}. Boxes need COCO JSON or a folder of YOLO .txt files."
+            f"'{path}' is not JSON in UTF-8: {error}. Boxes need COCO JSON or a folder of YOLO .txt files."
         ) from error
     except ValidationError as error:
         first = error.errors()[0]

@@ -101,7 +101,8 @@ def number_classes(
         return {name: number for number, name in enumerate(declared)}
     if count not in (None, len(found)):
         raise Refused(
-            f"The model has {count} class(es) and '{path}' has {len(found)}, so they cannot be paired by "
-            f"order. List the model's classes in the task, as in `classes: [{', '.join(found[:2])}]`."
+            f"The model's outputs show {count} class(es) and '{path}' has {len(found)} ({listing(found)}), "
+            "so they cannot be paired by order. Check the task, or list the model's classes in it, as in "
+            f"`classes: [{', '.join(found[:2])}]`."
         )
     return {name: number for number, name in enumerate(found)}

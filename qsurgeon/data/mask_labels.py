@@ -14,8 +14,11 @@ from qsurgeon.graph.ir import Array
 from qsurgeon.graph.runtime import Tensors
 
 
-def read_masks(path: Path, samples: Samples) -> Labels:
-    """255 marks a pixel that does not count, unless all masks hold only 0 and 255: then it is class 1."""
+def read_masks(path: Path, samples: Samples, count: int | None = None) -> Labels:
+    """255 marks a pixel that does not count, unless all masks hold only 0 and 255: then it is class 1.
+
+    `count` is how many classes the model has, where its output shows that.
+    """
     canvas = samples.canvas
     assert canvas
     files = find_files(path, (".png", ".bmp", ".tif", ".tiff")) if path.is_dir() else []
@@ -33,6 +36,11 @@ def read_masks(path: Path, samples: Samples) -> Labels:
     def truth(index: int) -> Tensors:
         mask, placement = read(rows[index]), samples.entries[index].placement
         mask[mask == 255] = 1 if binary else IGNORED
+        if count and (top := mask.max(initial=0, where=mask != IGNORED)) >= count:
+            raise Refused(
+                f"The mask '{names[rows[index]] or rows[index]}' in '{path}' has the value {top}, but the "
+                f"model has {count} classes. Number them from 0, with 255 for pixels that do not count."
+            )
         if placement is None and samples.spec:
             placement = canvas.place(mask.shape[1], mask.shape[0], samples.spec)
         elif placement is None and mask.shape == canvas.size:

@@ -12,6 +12,7 @@ import numpy as np
 
 from qsurgeon.data.images import Canvas, InputSpec, Placement
 from qsurgeon.data.spool import as_bytes
+from qsurgeon.data.subsets import spaced
 from qsurgeon.errors import Refused
 from qsurgeon.graph.ir import Shape
 from qsurgeon.graph.runtime import Tensors
@@ -79,6 +80,9 @@ class Samples(Sequence[Tensors]):
 
     def subset(self, indices: Iterable[int]) -> Samples:
         return replace(self, entries=[self.entries[index] for index in indices])
+
+    def at_most(self, count: int) -> Samples:
+        return self.subset(spaced(len(self), count))
 
     def in_memory(self) -> Samples:
         """The same samples with no file behind them, to send to another machine."""

@@ -5,7 +5,12 @@ from collections.abc import Sequence
 from qsurgeon.graph.runtime import Tensors
 
 
+def spaced(total: int, count: int) -> list[int]:
+    """At most `count` of `total` indices, evenly spaced, since a folder is often sorted by scene or class."""
+    count = min(count, total)
+    return [index * total // count for index in range(count)]
+
+
 def spread(samples: Sequence[Tensors], count: int) -> list[Tensors]:
-    """At most `count` samples, evenly spaced, since a folder is often sorted by scene or class."""
-    count = min(count, len(samples))
-    return [samples[index * len(samples) // count] for index in range(count)]
+    """The samples at `spaced` indices, read into memory."""
+    return [samples[index] for index in spaced(len(samples), count)]

@@ -26,6 +26,7 @@ def survey(calib: Sequence[Tensors], evaluation: Sequence[Tensors] | None = None
     if not calib:
         return []
     warnings = _too_few(calib, "calibration", "Its ranges may not hold for other inputs.")
+    warnings += _wrong_scale(calib)
     if _is_noise(calib):
         warnings.append(
             "The calibration samples look like random noise: neighbouring pixels are unrelated. Ranges and "
@@ -52,8 +53,17 @@ def _too_few(samples: Samples, role: str, effect: str) -> list[str]:
     return [f"The {role} set has only {count} distinct sample{'s' * (count != 1)}{repeats}. {advice}"]
 
 
-def _spread_over(samples: Samples, most: int) -> Samples:
-    return samples[:: -(-len(samples) // most)]
+def _wrong_scale(samples: Samples) -> list[str]:
+    """Other libraries count pixels in 0..1 or multiply by a scale. Agreement would not show the mistake."""
+    spec = samples.spec
+    if not (spec and np.max(spec.std) < 1):
+        return []
+    if np.max(spec.std) < 0.02:
+        fix = f"std: {np.round(np.divide(1, spec.std), 3).tolist()}"
+    else:
+        mean, std = (np.round(np.multiply(value, 255), 3).tolist() for value in (spec.mean, spec.std))
+        fix = f"mean: {mean}, std: {std}"
+    return [f"input.std is below 1, but it divides pixels that are in 0..255. Did you mean {{{fix}}}?"]
 
 
 def _is_noise(samples: Samples) -> bool:
@@ -65,12 +75,12 @@ def _is_noise(samples: Samples) -> bool:
         plane = canvas.picture(tensor, None)[..., 0].astype(np.float32)
         return 1 - np.square(np.diff(plane)).mean() / (2 * plane.var()) if plane.var() else 1.0
 
-    return bool(np.median([likeness(feed[canvas.name]) for feed in _spread_over(samples, 5)]) < 0.2)
+    return bool(np.median([likeness(feed[canvas.name]) for feed in samples.at_most(5)]) < 0.2)
 
 
 def _summarize(samples: Samples) -> dict[str, Summary]:
     rows: dict[str, list[tuple[float, ...]]] = {name: [] for name in samples.shapes}
-    for feed in _spread_over(samples, LOOKED_AT):
+    for feed in samples.at_most(LOOKED_AT):
         for name, value in feed.items():
             some = value.reshape(-1)[:: 7 if value.size > 4096 else 1].astype(np.float64)
             rows[name].append((some.min(), some.max(), some.mean(), np.square(some).mean()))

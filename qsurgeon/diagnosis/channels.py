@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+from qsurgeon.data.samples import Samples
 from qsurgeon.data.statistics import extremes
-from qsurgeon.data.subsets import spread
 from qsurgeon.graph.intake import channels_first
 from qsurgeon.graph.ir import Array, Graph
 from qsurgeon.graph.runtime import Tensors
@@ -29,5 +29,5 @@ def channel_ranges(
         )
         for name in names
     }
-    found = extremes(graph, shapes, spread(samples, SAMPLES)) if shapes else {}
+    found = extremes(graph, shapes, Samples.of(samples).at_most(SAMPLES)) if shapes else {}
     return {name: (low.ravel(), high.ravel()) for name, (low, high) in found.items()}

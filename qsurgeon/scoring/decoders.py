@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ Size = tuple[int, int]
 
 LEAST_SCORE = 0.001
 MOST_BOXES = 100
-STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32))
+STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32), (8, 16))
 
 
 class Detections(NamedTuple):
@@ -122,21 +123,33 @@ def corners(boxes: Array) -> Array:
     return np.hstack([boxes[:, :2] - boxes[:, 2:4] / 2, boxes[:, :2] + boxes[:, 2:4] / 2])
 
 
+def _strides(size: Size, count: float) -> tuple[int, ...]:
+    """The usual strides that give an input `count` cells; none if there are no such."""
+    fitting = (c for c in STRIDES if sum(ceil(size[0] / s) * ceil(size[1] / s) for s in c) == count)
+    return next(fitting, ())
+
+
 @cache
-def _grid(size: Size, count: int, choices: tuple[tuple[int, ...], ...] = STRIDES) -> Array:
+def _grid(size: Size, count: int) -> Array:
     """The column, row and stride of each of `count` cells."""
-    for strides in choices:
-        shapes = [(-(-size[0] // stride), -(-size[1] // stride), stride) for stride in strides]
-        if sum(rows * columns for rows, columns, _ in shapes) == count:
-            cells = [(x, y, s) for rows, columns, s in shapes for y in range(rows) for x in range(columns)]
-            return np.array(cells, np.float32)
-    raise Misfit(f"one row per cell of a {size[0]}x{size[1]} input at strides such as {choices[0]}")
+    if not (strides := _strides(size, count)):
+        raise Misfit(f"one row per cell of a {size[0]}x{size[1]} input at strides such as {STRIDES[0]}")
+    cells = [(x, y, s) for s in strides for y in range(ceil(size[0] / s)) for x in range(ceil(size[1] / s))]
+    return np.array(cells, np.float32)
 
 
-def _with_objectness(outputs: Tensors, task: TaskSpec, boxes: Callable[[Array, Array], Array]) -> Detections:
+def _is_turned(table: Array, size: Size) -> bool:
+    """Whether the cells are the columns. A cell has one anchor or three."""
+    down, across = (any(_strides(size, count / anchors) for anchors in (1, 3)) for count in table.shape)
+    return table.shape[1] > len(table) and (across if down != across else table.shape[1] > 1000)
+
+
+def _with_objectness(
+    outputs: Tensors, size: Size, task: TaskSpec, boxes: Callable[[Array, Array], Array]
+) -> Detections:
     form = "an output of [batch, cells, 4 + 1 + classes]"
     table = _table(outputs, form)
-    if table.shape[1] > max(len(table), 1000):
+    if _is_turned(table, size):
         raise Misfit(form)
     count = _class_count(table.shape[1] - 5, task)
     live = np.flatnonzero(table[:, 4] > LEAST_SCORE)
@@ -146,7 +159,7 @@ def _with_objectness(outputs: Tensors, task: TaskSpec, boxes: Callable[[Array, A
 
 
 def yolov5(outputs: Tensors, size: Size, task: TaskSpec) -> Detections:
-    return _with_objectness(outputs, task, lambda rows, _: rows)
+    return _with_objectness(outputs, size, task, lambda rows, _: rows)
 
 
 def yolox(outputs: Tensors, size: Size, task: TaskSpec) -> Detections:
@@ -154,7 +167,7 @@ def yolox(outputs: Tensors, size: Size, task: TaskSpec) -> Detections:
         grid = _grid(size, len(_table(outputs, "")))[live]
         return np.hstack([rows[:, :2] + grid[:, :2], np.exp(rows[:, 2:4])]) * grid[:, 2:]
 
-    return _with_objectness(outputs, task, boxes)
+    return _with_objectness(outputs, size, task, boxes)
 
 
 def _scored_rows(table: Array, task: TaskSpec) -> Detections:
@@ -166,7 +179,7 @@ def _scored_rows(table: Array, task: TaskSpec) -> Detections:
 def yolov8(outputs: Tensors, size: Size, task: TaskSpec) -> Detections:
     form = "an output of [batch, 4 + classes, cells]"
     table = _table(outputs, form).T
-    if table.shape[1] > max(len(table), 1000):  # some exporters transpose it
+    if _is_turned(table, size):  # some exporters transpose it
         table = table.T
     found = _scored_rows(table, task)
     return found._replace(boxes=corners(found.boxes))

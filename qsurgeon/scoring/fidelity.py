@@ -176,13 +176,17 @@ def _listed_outputs(examples: Sequence[Tensors]) -> list[str]:
         proper = ((scores >= 0) & (scores <= 1)).all() and (
             boxes[:, 2:] >= boxes[:, :2]
         ).sum() >= boxes.size * 0.45
-        if proper and (ranked or len(set(counts)) > 1 or not counts[0]):
+        # Only the shapes show that a list varies or is empty: a row of 7 class scores also decodes to none.
+        varying = {
+            name
+            for name, first in examples[0].items()
+            if not first.size or any(example[name].shape != first.shape for example in examples)
+        }
+        if proper and (ranked or (varying and (len(set(counts)) > 1 or not counts[0]))):
             return [
                 name
-                for name in examples[0]
-                if any(e[name].shape != examples[0][name].shape for e in examples)
-                or counts[0] in examples[0][name].shape[:2]
-                or examples[0][name].shape[-1:] == (7,)
+                for name, first in examples[0].items()
+                if name in varying or counts[0] in first.shape[:2] or first.shape[-1:] == (7,)
             ]
     return []
 

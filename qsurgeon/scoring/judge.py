@@ -14,6 +14,7 @@ from qsurgeon.data.labels import Labels
 from qsurgeon.data.mask_labels import read_masks
 from qsurgeon.data.samples import Samples, digest_of
 from qsurgeon.data.spool import Spool
+from qsurgeon.data.subsets import spaced
 from qsurgeon.errors import Refused
 from qsurgeon.graph.runtime import Tensors
 from qsurgeon.parallel import imap
@@ -66,11 +67,13 @@ class Judge:
         self.warnings: list[str] = []
         if not self.samples:
             raise Refused("There are no samples to score on. Give some with --eval.")
+        path = Path(labels) if labels else None
+        if path and not path.exists():
+            raise Refused(f"The labels '{path}' do not exist. Check the path.")
         self._weights = resamples(self.samples.groups)
         self._size = self.samples.canvas.size if self.samples.canvas else (1, 1)
-        spread = range(0, len(self.samples), -(-len(self.samples) // EXAMPLES))
+        spread = spaced(len(self.samples), EXAMPLES)
         examples = dict(zip(spread, imap(lambda i: reference(self.samples[i]), spread), strict=True))
-        path = Path(labels) if labels else None
         self.task = task = _task_for(path, examples[0]) if path and not task else task
         self._metric = self._choose(task, path is not None, list(examples.values()))
         known = self._read_labels(task, path, examples[0]) if task else None
@@ -124,7 +127,7 @@ class Judge:
             return Fidelity(examples, self._size)
         if task.metric:
             return Custom(task.metric)
-        firsts = (next(iter(chosen(outputs, task).values())) for outputs in examples)
+        firsts = [next(iter(chosen(outputs, task).values())) for outputs in examples]
         logit = any(((value < 0) | (value > 1.001)).any() for value in firsts)
         if task.kind == "classification":
             return Top1(task, self._size, logit)
@@ -134,7 +137,8 @@ class Judge:
                 f"{self.samples.shapes}. Remove the task to score by fidelity."
             )
         if task.kind == "segmentation":
-            return MeanIou(task, self._size, logit)
+            numbered = all(((value >= 0) & (value == np.rint(value))).all() for value in firsts)
+            return MeanIou(task, self._size, logit, numbered and logit)
         return AveragePrecision(task, self._size, labelled)
 
     def _read_labels(self, task: TaskSpec, path: Path | None, outputs: Tensors) -> Labels | None:
@@ -144,12 +148,10 @@ class Judge:
             path = path or class_folder(self.samples, len(example))
         if path is None:
             return None
-        if not path.exists():
-            raise Refused(f"The labels '{path}' do not exist. Check the path.")
         if task.kind == "classification":
             return read_classes(path, self.samples, declared, len(example))
-        if task.kind == "segmentation":
-            return read_masks(path, self.samples)
+        if isinstance(self._metric, MeanIou):
+            return read_masks(path, self.samples, self._metric.class_count(outputs))
         if task.kind is None:
             raise Refused("A metric function looks up its own labels, by position. Remove `labels`.")
         count = task.class_count or example.class_count

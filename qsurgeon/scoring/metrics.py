@@ -66,8 +66,12 @@ def chosen(outputs: Tensors, task: TaskSpec) -> Tensors:
 
 def channel_axis(shape: tuple[int, ...], size: Size = (1, 1)) -> int:
     """Of a 4-D output: 1 or 3, whichever leaves a map shaped more like the input."""
-    first, last = (abs(np.log(shape[i] / shape[i + 1] * size[1] / size[0])) for i in (2, 1))
-    return 1 if first <= last else 3
+    return 1 if _skew(shape[2:], size) <= _skew(shape[1:3], size) else 3
+
+
+def _skew(sides: tuple[int, ...], size: Size) -> float:
+    """How far a map's aspect ratio is from the input's, as a logarithm."""
+    return float(abs(np.log(sides[0] / sides[1] * size[1] / size[0])))
 
 
 @dataclass(frozen=True)
@@ -105,29 +109,48 @@ class Top1(Classes, Mean):
         return {"value": np.array(100 * (self.predict(outputs).argmax() == truth["class"]))}
 
 
+@dataclass(frozen=True)
 class MeanIou(Classes):
+    numbered: bool = False
+    """Whether a lone map holds class numbers although it is float."""
+
+    def class_count(self, outputs: Tensors) -> int | None:
+        """None where the output holds class numbers, which do not show it."""
+        planes = self._planes(outputs)
+        return None if self._holds_numbers(planes) else max(len(planes), 2)
+
     def predict(self, outputs: Tensors) -> Array:
         """The class of each input pixel."""
         import cv2
 
+        planes = self._planes(outputs)
+        if self._holds_numbers(planes):
+            classes = np.rint(planes[0]).clip(0)
+        else:
+            classes = planes.argmax(0) if len(planes) > 1 else planes[0] > (0 if self.logit else 0.5)
+        return cv2.resize(classes.astype(np.uint16), self.size[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
+
+    def _holds_numbers(self, planes: Array) -> bool:
+        return len(planes) == 1 and (self.numbered or planes.dtype.kind != "f" or callable(self.task.decoder))
+
+    def _planes(self, outputs: Tensors) -> Array:
+        """The first image's maps, as channels, rows and columns."""
         value = self.decoded(outputs)
-        custom = value is not None
-        if value is None:
-            value = next(iter(chosen(outputs, self.task).values()))
+        if value is not None:
+            source, planes = "the decoder gave", value[None]
+        else:
+            source, value = "the first output is", next(iter(chosen(outputs, self.task).values()))
             if value.ndim == 4:
                 planes = np.moveaxis(value, channel_axis(value.shape, self.size), 1)[0]
-                value = planes[0] if len(planes) == 1 else planes.argmax(0)
-            elif value.ndim == 3:
-                value = value[0]
-        if value.ndim != 2 or min(value.shape) < 2:
-            source = "the decoder gave" if custom else "the first output is"
+            else:
+                planes = value[:1] if value.ndim == 3 else value[None]
+        # A detector's table of cells is not shaped at all like the picture.
+        if planes.ndim != 3 or min(planes.shape[1:]) < 2 or _skew(planes.shape[1:], self.size) > np.log(8):
             raise Refused(
                 f"Segmentation needs a map of scores or classes, but {source} {value.shape}. "
                 "Check task.kind, or name the right output in task.outputs."
             )
-        if value.dtype.kind == "f" and not custom:
-            value = value > (0 if self.logit else 0.5)
-        return cv2.resize(value.astype(np.uint16), self.size[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
+        return planes
 
     def expect(self, outputs: Tensors) -> Tensors:
         return {"mask": self.predict(outputs)}

@@ -33,7 +33,8 @@ Described = PlainSerializer(_describe, when_used="json")
 class TaskSpec(BaseModel):
     """What the outputs mean, and so which metric scores them."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    # Outputs and classes are often named by numbers, which YAML does not read as text.
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
     kind: Literal["detection", "pose", "classification", "segmentation"] | None = Field(
         default=None, description="Scored by box mAP, keypoint AP, top-1 or mIoU."

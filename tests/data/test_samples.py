@@ -248,3 +248,12 @@ def test_peak_memory_does_not_grow_with_the_count(tmp_path, request):
     output = subprocess.check_output(command, cwd=request.path.parents[1], text=True)
     few, many = map(int, output.split())
     assert many - few < 15_000  # kB; the samples alone are 44 MB more
+
+
+@pytest.mark.parametrize(
+    ("spec", "fix"),
+    [({"mean": 0.5, "std": 0.5}, "{mean: 127.5, std: 127.5}"), ({"std": 1 / 255}, "{std: 255.0}")],
+)
+def test_mean_and_std_on_another_scale_are_named(spec, fix):
+    assert fix in " ".join(survey(open_samples(DATA, takes(), InputSpec(**spec))))
+    assert "input.std" not in " ".join(survey(open_samples(DATA, takes(), InputSpec(std=255))))

@@ -90,3 +90,12 @@ def test_outputs_of_another_form_are_refused(decoder):
 def test_a_task_must_make_sense(options, message):
     with pytest.raises(ValueError, match=message):
         TaskSpec(**options)
+
+
+def test_a_transposed_table_is_recognised_on_a_small_input():
+    found = detect(
+        {"y": cells([*CENTRED, 0.1, 0.6])}, SIZE, TaskSpec(kind="detection", decoder="yolov8"), 0.5
+    )
+    assert found.boxes.tolist() == [BOX] and found.class_count == 2
+    with pytest.raises(Refused, match="expects an output of"):
+        detect(FORMS["yolov8"][1], SIZE, TaskSpec(kind="detection", decoder="yolov5"), 0.5)

@@ -114,3 +114,13 @@ def test_odd_outputs_give_finite_scores():
 def test_class_probabilities_are_not_taken_for_a_final_box():
     outputs = [{"y": np.sort(RANDOM.dirichlet(np.ones(8)))[None]} for _ in range(4)]
     assert list(fidelity(outputs, rounded(0.01)).parts) == ["y[0:8] scores"]
+
+
+@pytest.mark.parametrize("shape", [(1, 4), (1, 6), (1, 7), (2, 7), (100, 7), (1, 1, 7), (1, 10)])
+def test_class_scores_do_not_pass_for_a_list_of_boxes(shape):
+    random = np.random.default_rng(0)
+
+    def draw(_=None):
+        return {"y": random.dirichlet([0.2] * shape[-1], shape[:-1]).astype(np.float32)}
+
+    assert fidelity([draw() for _ in range(16)], draw).value < 20

@@ -17,6 +17,7 @@ from qsurgeon.scoring.precision import AveragePrecision
 from qsurgeon.scoring.score import Score, difference, resamples
 from qsurgeon.scoring.tasks import TaskSpec
 
+SEGMENT = TaskSpec(kind="segmentation")
 CLASSIFY = TaskSpec(kind="classification")
 
 
@@ -53,8 +54,25 @@ def test_mean_iou(form, tmp_path):
     }[form]
     np.save(tmp_path / "l.npy", np.tile(np.arange(64) >= 16, (2, 64, 1)))
     samples, runner = replay([{"y": value}] * 2)
-    judge = Judge(runner, samples, TaskSpec(kind="segmentation"), tmp_path / "l.npy")
+    judge = Judge(runner, samples, SEGMENT, tmp_path / "l.npy")
     assert judge.float_score.value == pytest.approx(100 * (16 / 32 + 32 / 48) / 2)
+
+
+def test_class_numbers_in_a_float_map_are_not_a_foreground_score(tmp_path):
+    classes = np.tile(np.arange(64) // 16, (1, 64, 1))
+    np.save(tmp_path / "l.npy", classes.repeat(2, 0))
+    samples, runner = replay([{"y": classes.astype(np.float32)}] * 2)
+    assert Judge(runner, samples, SEGMENT, tmp_path / "l.npy").float_score.value == 100
+
+
+def test_segmentation_refuses_what_cannot_fit(tmp_path):
+    np.save(tmp_path / "l.npy", np.full((2, 64, 64), 3))
+    samples, runner = replay([{"y": np.zeros((1, 3, 16, 16), np.float32)}] * 2)
+    with pytest.raises(Refused, match="has the value 3, but the model has 3 classes"):
+        Judge(runner, samples, SEGMENT, tmp_path / "l.npy")
+    samples, runner = replay([{"y": np.zeros((1, 320, 9), np.float32)}] * 2)
+    with pytest.raises(Refused, match="needs a map"):
+        Judge(runner, samples, SEGMENT)
 
 
 def test_a_function_as_the_metric():
@@ -74,13 +92,16 @@ def test_the_float_model_runs_once_per_sample():
     assert len(calls) == 21
 
 
-def test_a_detector_that_finds_nothing_is_scored_by_fidelity():
+def test_a_detector_that_finds_nothing_is_scored_by_fidelity(tmp_path):
     samples, runner = replay([{"y": np.full((1, 20, 6), 0.1, np.float32)}] * 2)
     judge = Judge(runner, samples, TaskSpec(kind="detection", decoder="yolov5"))
     assert judge.metric == "fidelity"
     assert "finds nothing" in judge.warnings[0]
+    with pytest.raises(Refused, match="do not exist"):
+        Judge(runner, samples, None, labels := tmp_path / "labels.json")
+    labels.touch()
     with pytest.raises(Refused, match="what the outputs mean"):
-        Judge(runner, samples, None, "labels.json")
+        Judge(runner, samples, None, labels)
 
 
 def test_copies_of_a_sample_add_no_certainty():
