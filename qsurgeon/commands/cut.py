@@ -11,12 +11,13 @@ from typing import Any
 import onnx
 
 from qsurgeon.commands.job import input_files
+from qsurgeon.commands.result import save_described
 from qsurgeon.errors import Refused, suggestion
 from qsurgeon.graph.intake import fixed_input_shapes
 from qsurgeon.graph.ir import Graph, TensorType
 from qsurgeon.graph.proto import from_proto
 from qsurgeon.graph.reading import Source, read_model
-from qsurgeon.output import FORMAT_VERSION, json_bytes, write_file
+from qsurgeon.output import FORMAT_VERSION
 from qsurgeon.recipe import load_recipe
 
 
@@ -61,8 +62,7 @@ def cut(
     name = inputs[0].name if inputs else source.graph.name
     result = Cut(name, proto, len(source.graph.node) - len(proto.graph.node))
     if output is not None:
-        write_file(output, proto.SerializeToString(), inputs=inputs)
-        write_file(f"{output}.json", json_bytes(result.to_json()), inputs=inputs)
+        save_described(output, proto.SerializeToString(), result.to_json(), inputs)
     return result
 
 

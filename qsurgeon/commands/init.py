@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 
 from qsurgeon.commands.job import InputShape, input_files, model_name
+from qsurgeon.commands.result import save_described
 from qsurgeon.data.images import Canvas
 from qsurgeon.errors import Refused
 from qsurgeon.graph.intake import intake
@@ -18,7 +19,7 @@ from qsurgeon.graph.ir import UNKNOWN, Graph, TensorType
 from qsurgeon.graph.ops import ARITHMETIC
 from qsurgeon.graph.reading import Source, read_model
 from qsurgeon.graph.runtime import Session, Tensors, noise
-from qsurgeon.output import FORMAT_VERSION, json_bytes, write_file
+from qsurgeon.output import FORMAT_VERSION
 from qsurgeon.recipe import Recipe, load_recipe, summary
 from qsurgeon.scoring.decoders import detect
 from qsurgeon.scoring.tasks import DECODER_NAMES, TaskSpec
@@ -91,8 +92,7 @@ def init(
     settings += _task(graph, canvas, metadata, known)
     result = Starter(model_name(model), settings)
     if output is not None:
-        write_file(output, result.text.encode(), inputs=input_files(model))
-        write_file(f"{output}.json", json_bytes(result.to_json()), inputs=input_files(model))
+        save_described(output, result.text.encode(), result.to_json(), input_files(model))
     return result
 
 

@@ -1,11 +1,14 @@
 """What the commands return."""
 
+import json
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-from qsurgeon.output import FORMAT_VERSION, check_folder, json_bytes, write_folder
+from qsurgeon.errors import Refused
+from qsurgeon.output import FORMAT_VERSION, check_folder, json_bytes, write_file, write_folder
 from qsurgeon.report.page import render
 
 REPORTS = ("report.json", "report.html")
@@ -64,3 +67,21 @@ class Result(ABC):
         files = {**self.files(), **dict(zip(REPORTS, pages, strict=True))}
         write_folder(folder, self.command, files, self.manifest(), reserved=self.reserved, inputs=self.inputs)
         return Path(folder)
+
+
+def save_described(path: str | Path, content: bytes, report: dict[str, Any], inputs: Sequence[Path]) -> None:
+    """Write one file, and its report under the same name with `.json` added."""
+    beside = Path(f"{path}.json")
+    if os.path.lexists(beside) and not _is_report(beside, report):
+        raise Refused(f"'{beside}' already exists. Remove it, or choose another name with -o.")
+    write_file(path, content, inputs=inputs)
+    write_file(beside, json_bytes(report), replace=True, inputs=inputs)
+
+
+def _is_report(path: Path, like: dict[str, Any]) -> bool:
+    """Whether the same command wrote the file, for an output that may have been removed since."""
+    try:
+        found = json.loads(path.read_bytes())
+        return found.keys() == like.keys() and found["command"] == like["command"]
+    except (OSError, ValueError, AttributeError):
+        return False

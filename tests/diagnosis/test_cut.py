@@ -48,3 +48,15 @@ def test_refusals(tmp_path):
     onnx.save(model(), path := tmp_path / "model.onnx")
     with pytest.raises(Refused, match="its own input"):
         cut(path, "conv", output=path)
+
+
+def test_a_removed_part_can_be_cut_again_but_other_json_stays(tmp_path):
+    part, described = tmp_path / "part.onnx", tmp_path / "part.onnx.json"
+    for place in ("conv", "later"):
+        cut(model(), place, output=part)
+        assert json.loads(described.read_text())["outputs"][0]["name"] == place
+        part.unlink()
+    described.write_text('{"mine": 1}')
+    with pytest.raises(Refused, match="already exists"):
+        cut(model(), "conv", output=part)
+    assert not part.exists() and described.read_text() == '{"mine": 1}'
