@@ -42,10 +42,12 @@ Calib = Annotated[
 Eval = Annotated[
     Path | None, Option(metavar="PATH", help="Evaluation samples. By default some of --calib are held back.")
 ]
+Probes = Annotated[Path | None, Option(metavar="PATH", help="Samples to measure on. By default --calib.")]
 Labels = Annotated[
     Path | None,
     Option(
-        metavar="PATH", help="COCO JSON, YOLO txt folder or CSV. By default the float model's predictions."
+        metavar="PATH",
+        help="COCO JSON, a CSV, or a YOLO or mask folder. By default the float model's predictions.",
     ),
 ]
 Shape = Annotated[
@@ -174,9 +176,12 @@ def search(
 def diagnose(
     model: ModelPath,
     output: Output = None,
-    recipe: Settings = None,
+    recipe: Annotated[
+        str | None,
+        Option("--recipe", metavar="RECIPE", help="Gives the input and task. Its passes run first."),
+    ] = None,
     calib: Calib = None,
-    eval: Eval = None,
+    eval: Probes = None,
     labels: Labels = None,
     input_shape: Shape = None,
     target: Target = None,
@@ -198,9 +203,12 @@ def verify(
     output: Output = None,
     recipe: Settings = None,
     calib: Calib = None,
-    eval: Eval = None,
+    eval: Probes = None,
     labels: Labels = None,
     input_shape: Shape = None,
+    max_drop: Annotated[
+        float | None, Option(metavar="POINTS", help="Exit 1 if B scores more than this below A.")
+    ] = None,
     pair: Annotated[
         list[str] | None, Option(metavar="A_NAME=B_NAME", help="Tensors that correspond. Repeatable.")
     ] = None,
@@ -213,7 +221,7 @@ def verify(
     with _working():
         result = qsurgeon.verify(
             a, b, recipe=recipe or (), pairs=pair or (), layout=layout, output=output,
-            calib=calib, eval=eval, labels=labels, input_shape=input_shape,
+            calib=calib, eval=eval, labels=labels, input_shape=input_shape, max_drop=max_drop,
         )  # fmt: skip
     _finish(result, output)
 
@@ -267,7 +275,7 @@ def passes(
 
 
 def _named(model: Path, suffix: str) -> Path:
-    return Path(f"{model.stem}-{suffix}")
+    return Path(f"{model.resolve().name if model.is_dir() else model.stem}-{suffix}")
 
 
 @contextmanager

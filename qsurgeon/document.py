@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -64,7 +65,7 @@ class Document:
             return given
         if not isinstance(given, Mapping | None):
             raise self.error(place, f"Write {title} as 'key: value' pairs. Its keys: {_keys(kind)}.")
-        values = {}
+        values, within = {}, f" in {title}" if place else ""
         for written, value in (given or {}).items():
             key = spelled(written)
             if key not in kind.model_fields:
@@ -74,19 +75,25 @@ class Document:
         try:
             checked = kind.model_validate(values)
         except ValidationError as error:
-            found = error.errors()[0]
+            # Of a union's errors, the deepest is from the form that the user meant.
+            errors = error.errors()
+            found = max(
+                (e for e in errors if e["loc"][:1] == errors[0]["loc"][:1]), key=lambda e: len(e["loc"])
+            )
             if not found["loc"]:
                 raise self.error(place, f"In {title}: {_sentence(found['msg'])}") from error
             key = str(found["loc"][0])
             if found["type"] == "missing" and key not in values:
                 raise self.error(place, f"Add the key '{key}' to {title}.") from error
             hint = suggestion(str(found["input"]).lower(), choices(kind.model_fields[key].annotation))
-            message = f"'{key}' in {title} cannot be {values.get(key)!r:.80}. {_sentence(found['msg'])}{hint}"
+            if found["type"] == "float_parsing" and re.search(r"\d,? +\d|,.*,", str(found["input"])):
+                hint = " Put several in square brackets."
+            message = f"'{key}'{within} cannot be {values.get(key)!r:.80}. {_sentence(found['msg'])}{hint}"
             raise self.error((*place, key), message) from error
         for key, value in values.items():
             # YAML reads yes, no, on and off as booleans, which pydantic would take for 1 and 0.
             if isinstance(value, bool) and not isinstance(getattr(checked, key), bool):
-                raise self.error((*place, key), f"'{key}' in {title} cannot be {value}. Give a number.")
+                raise self.error((*place, key), f"'{key}'{within} cannot be {value}. Give a number.")
         return checked
 
     def _check_depth(self, text: bytes) -> None:
@@ -140,4 +147,5 @@ def _keys(kind: type[BaseModel]) -> str:
 
 def _sentence(message: str) -> str:
     message = message.removeprefix("Value error, ").replace("Input should", "It should").rstrip(".")
+    message = message.replace("a valid tuple", "a list, in square brackets")
     return f"{message[:1].upper()}{message[1:]}."

@@ -152,7 +152,9 @@ def options_model(kind: type[Pass]) -> type[BaseModel]:
         if field.init:
             default = ... if default is dataclasses.MISSING else default
             fields[field.name] = hints[field.name], Field(default, description=field.metadata.get("help"))
-    config = ConfigDict(extra="forbid", arbitrary_types_allowed=True, allow_inf_nan=False)
+    config = ConfigDict(
+        extra="forbid", arbitrary_types_allowed=True, allow_inf_nan=False, coerce_numbers_to_str=True
+    )
     return create_model(kind.name, __config__=config, __doc__=summary(kind), **fields)
 
 

@@ -111,6 +111,18 @@ def test_each_command_prints_and_writes(line, printed, written):
     assert not any("<img" in page.read_text() for page in Path().glob("*/report.html"))
 
 
+def test_verify_fails_past_max_drop():
+    run("apply none net.onnx DATA --no-score")
+    assert "--max-drop is 1" in run("verify net.onnx net-int8 DATA --max-drop 1", status=1)
+
+
+def test_mistaken_library_options():
+    with pytest.raises(qsurgeon.Refused, match="Did you mean 'calib'"):
+        qsurgeon.apply("none", "net.onnx", calb="c.npy")
+    with pytest.raises(qsurgeon.Refused, match="must be a path"):
+        qsurgeon.apply("none", "net.onnx", labels=np.zeros(24))
+
+
 def test_verify_checks_one_file():
     run("apply none net.onnx DATA --no-score")
     assert "is full-integer" in run("verify net-int8/model.tflite")

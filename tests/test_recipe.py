@@ -82,7 +82,9 @@ def test_a_recipe_reads_the_same_however_it_was_saved(read, text):
         ("  color: bgr", "  color: bgr\n  Color: rgb", "line 7: 'color' is already set on line 6"),
         (" {ratio: 3}", "\n    ratio: 3", "line 3: Write a pass as"),
         ("  color", "\tcolor", "line 6: This is not valid YAML"),
-        ("64, 64]", "0, 64]", "line 8: 'input_shape' in the recipe cannot be"),
+        ("64, 64]", "0, 64]", "line 8: 'input_shape' cannot be"),
+        ("color: bgr", "mean: 1, 2, 3", "line 6: 'mean' .* Put several in square brackets"),
+        ("yolov5", "yolov5, classes: [no, go]", "line 7: 'classes' .* It should be a valid string"),
         ("detach_decode", "!!python/name:os.getcwd", "line 2: This is not valid YAML"),
     ],
 )
@@ -199,3 +201,9 @@ def test_the_recipe_offers_what_the_converter_has():
 def test_the_published_schema_is_current():
     published = json.loads((CONFIGS / "recipe.schema.json").read_text())
     assert published == catalogue.schema(), "run: qsurgeon passes --schema > configs/recipe.schema.json"
+
+
+def test_names_may_be_numbers(read):
+    task = read(CLEAN.replace("yolov5", "yolov5, outputs: [345], classes: [10, 20]")).settings.task
+    assert (task.outputs, task.classes, task.class_count) == (("345",), ("10", "20"), 2)
+    assert read(CLEAN.replace("yolov5", "yolov5, classes: 80")).settings.task.classes == 80

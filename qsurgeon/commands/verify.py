@@ -182,8 +182,8 @@ def _compare(
     lead = b if a.foreign and not b.foreign else a
     samples, notes = _samples(lead, settings, data)
     first, second = matching.runners(like_first=lead is a)
-    differences = compare_outputs(matching, first, second, samples)
     judge = Judge(first, samples, settings.task, data["labels"])
+    differences = compare_outputs(matching, first, second, samples)
     scores = judge.float_score.value, judge.score(second).value
     warnings = [f"The output '{name}' has no partner, and is not compared." for name in matching.unpaired]
     return Agreement(
