@@ -9,8 +9,12 @@ FEATURE_OPS = ("Relu", "Clip", "LeakyRelu", "PRelu", "Gelu", "Elu", "ReduceMean"
 def decode_nodes(graph: Graph) -> list[Node]:
     """The nodes after the last learned layers and their activations, in running order."""
     nodes = graph.nodes()
-    # The tail cannot see the model's inputs, so whatever reads them stays.
-    fixed = [n for n in nodes if is_learned(graph, n) or not set(graph.inputs).isdisjoint(n.reads)]
+    layers = [node for node in nodes if is_learned(graph, node)]
+    # An input reaches the tail only through the body. That is worth it for one that only the decode
+    # reads, such as the scale of the boxes, but whatever reads an image stays.
+    seen = {name for node in graph.ancestors(layer.output for layer in layers) for name in node.reads}
+    images = [name for name in graph.inputs if name in seen or not layers]
+    fixed = [*layers, *(node for name in images for node in graph.consumers(name))]
     kept = set(graph.ancestors(name for node in fixed for name in node.outputs))
     activations = {gate.product: gate for gate in gates(graph)}
     for node in nodes:

@@ -64,6 +64,20 @@ def slices(graph: Graph, node: Node) -> tuple[slice, ...]:
     return tuple(index)
 
 
+def pad_widths(graph: Graph, node: Node) -> dict[int, tuple[int, int]]:
+    """What a Pad with constant inputs adds before and after each axis that it changes."""
+    rank, axes = len(graph.shape(node.inputs[0])), graph.value(node, 3)
+    widths = graph.constants[node.inputs[1]].reshape(2, -1).T.tolist()
+    pairs = zip(range(rank) if axes is None else (axes % rank).tolist(), widths, strict=True)
+    return {axis: (before, after) for axis, (before, after) in pairs if before or after}
+
+
+def pad_fill(graph: Graph, node: Node) -> float:
+    """The constant that a Pad adds; 0 if it adds none."""
+    fill = graph.value(node, 2) if node.attrs.get("mode", "constant") == "constant" else None
+    return 0.0 if fill is None else float(fill.item())
+
+
 def compress(array: Array) -> Array:
     """The smallest array that broadcasts to this one."""
     for axis in range(array.ndim):

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qsurgeon.graph.elements import pad_fill
 from qsurgeon.graph.ir import Array, Graph, Node
 from qsurgeon.graph.model import Range
 from qsurgeon.graph.ops import LEARNED, MOVES, POOLS, clamp_bounds
@@ -48,6 +49,10 @@ class Grid(NamedTuple):
 
     def dequantize(self, integers: Array) -> Array:
         return (integers.astype(np.float32) - self.zero) * np.float32(self.scale)
+
+
+PIXEL_GRID = Grid(1.0, -128)
+"""It holds every uint8 exactly."""
 
 
 def fixed_grid(op: str, bits: int = 8) -> Grid | None:
@@ -123,15 +128,15 @@ def assign_grids(graph: Graph, ranges: Mapping[str, Range], bits: int = 8) -> di
     owners = grid_owners(graph)
     spans = {owner: ranges[owner] for owner in owners.values()}
     for node in graph.nodes("Pad"):
-        if (fill := graph.value(node, 2)) is not None and np.isfinite(fill).all():
+        if np.isfinite(fill := pad_fill(graph, node)):
             low, high = spans[owners[node.output]]
-            spans[owners[node.output]] = Range(min(low, fill.item()), max(high, fill.item()))
+            spans[owners[node.output]] = Range(min(low, fill), max(high, fill))
     grids = {}
     for owner, span in spans.items():
         maker = graph.producer(owner)
         grid = fixed_grid(maker.op, bits) if maker else None
         if graph.types[owner].dtype == np.uint8 and bits == 8:
-            grid = Grid(1.0, -128)
+            grid = PIXEL_GRID
         grids[owner] = grid or Grid.spanning(span, bits)
     return {name: grids[owner] for name, owner in owners.items()}
 

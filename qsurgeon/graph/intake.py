@@ -19,7 +19,7 @@ from qsurgeon.graph.model import Model
 from qsurgeon.graph.ops import ARITHMETIC, LEARNED, POOLS, UNARY
 from qsurgeon.graph.proto import from_proto
 from qsurgeon.graph.reading import OLDEST_OPSET, Source, in_running_order, is_quantized, opset_of, read_model
-from qsurgeon.graph.runtime import RUNTIME_ERRORS, Session, Tensors, check_equal, noise
+from qsurgeon.graph.runtime import RUNTIME_ERRORS, TOLERANCE, Session, check_equal, noise
 from qsurgeon.graph.spelling import respell
 
 __all__ = [
@@ -37,6 +37,7 @@ DISCONTINUOUS = (
     "TopK", "NonMaxSuppression", "ArgMax", "ArgMin", "NonZero", "Hardmax", "Greater", "GreaterOrEqual",
     "Less", "LessOrEqual", "Equal", "Round", "Floor", "Ceil", "Sign",
 )  # fmt: skip
+HALVES = {onnx.TensorProto.FLOAT16: "float16", onnx.TensorProto.BFLOAT16: "bfloat16"}
 
 
 @dataclass(frozen=True)
@@ -48,26 +49,23 @@ class Intake:
     sha256: str
 
 
-def intake(source: Source, input_shapes: InputShapes = None, sample: Tensors | None = None) -> Intake:
-    """Normalise a model and check the result against it, on `sample` or else on noise."""
+def intake(source: Source, input_shapes: InputShapes = None) -> Intake:
+    """Normalise a model, and check the result against it on noise."""
     proto = read_model(source)
     if is_quantized(proto):
         raise Refused("The model is already quantized. Give the float model that it was made from.")
     notes: list[str] = []
     runnable = _runnable(in_running_order(proto), notes)
-    exported = from_proto(_upgrade(runnable))
-    _check_types(exported)
+    exported = _graph_of(_upgrade(runnable))
     original = fold(exported, fixed_input_shapes(exported, input_shapes, notes))
+    if opset_of(proto) == 10:
+        _shrink_as_opset_10(original)
+    _check_weights(original)
     body = original.copy()
     respell(body)
-    halves = any(t.data_type == onnx.TensorProto.FLOAT16 for t in proto.graph.initializer) or any(
-        node.op_type == "Cast" and node.attribute[-1].i == onnx.TensorProto.FLOAT16
-        for node in proto.graph.node
-    )
-    halves = halves or any(exported.types[name].dtype == np.float16 for name in exported.inputs)
-    if halves:
-        notes.append("The model uses float16, which was widened to float32.")
-    _check(runnable, exported, body, sample or _made_up(body), tolerance=5e-2 if halves else 2e-3)
+    if half := _half_precision(proto):
+        notes.append(f"The model uses {half}, which was widened to float32.")
+    _check(runnable, exported, body, tolerance=5e-2 if half else TOLERANCE)
     metadata = {entry.key: entry.value for entry in proto.metadata_props}
     return Intake(
         Model.of(body, metadata), original, notes, hashlib.sha256(proto.SerializeToString()).hexdigest()
@@ -101,7 +99,8 @@ def stable_outputs(graph: Graph) -> list[str]:
     unstable: set[str] = set()
     frontier: list[str] = []
     for node in graph.nodes():
-        if node.op in DISCONTINUOUS or unstable.intersection(node.reads):
+        truncates = node.op == "Cast" and graph.types[node.output].dtype.kind != "f"
+        if node.op in DISCONTINUOUS or truncates or unstable.intersection(node.reads):
             unstable.update(node.outputs)
             frontier += [name for name in node.reads if graph.producer(name)]
     return [name for name in dict.fromkeys([*graph.outputs, *frontier]) if name not in unstable]
@@ -135,18 +134,53 @@ def _runnable(model: onnx.ModelProto, notes: list[str]) -> onnx.ModelProto:
     return copy
 
 
-def _check_types(graph: Graph) -> None:
+def _graph_of(model: onnx.ModelProto) -> Graph:
+    try:
+        graph = from_proto(model)
+    except (KeyError, TypeError, ValueError) as error:
+        raise Refused(f"The model holds a damaged tensor ({error}). Export or copy it again.") from None
     for name in (*graph.inputs, *graph.outputs):
         # NumPy counts bfloat16, float8 and int4 as user-defined.
         if name in graph.types and ((dtype := graph.types[name].dtype).isbuiltin == 2 or dtype.kind == "O"):
             raise Refused(
                 f"'{name}' has the type {dtype.name}. Export the model with float32 at its boundary."
             )
+    return graph
 
 
-def _made_up(graph: Graph) -> Tensors:
-    """Noise, but ones for sizes and counts, which a model may divide by."""
-    return {n: np.ones_like(v) if v.dtype.kind == "i" else np.asarray(v) for n, v in noise(graph).items()}
+def _half_precision(model: onnx.ModelProto) -> str | None:
+    graph = model.graph
+    types = {tensor.data_type for tensor in graph.initializer}
+    types.update(value.type.tensor_type.elem_type for value in graph.input)
+    types.update(
+        a.i for node in graph.node if node.op_type == "Cast" for a in node.attribute if a.name == "to"
+    )
+    return next((name for kind, name in HALVES.items() if kind in types), None)
+
+
+def _check_weights(graph: Graph) -> None:
+    for node in graph.nodes(*LEARNED, "MatMul", "BatchNormalization"):
+        for name in node.reads:
+            if name in graph.constants and not np.isfinite(graph.constants[name]).all():
+                raise Refused(
+                    f"The weights '{name}' of {node} hold NaN or infinity. Export a sound checkpoint."
+                )
+
+
+def _shrink_as_opset_10(graph: Graph) -> None:
+    """Its nearest Resize rounds up when it shrinks an image, which ONNX's upgrade leaves out."""
+    for node in graph.nodes("Resize"):
+        scales = graph.value(node, 2)
+        if node.attrs.get("mode", "nearest") == "nearest" and scales is not None and scales.max() <= 1:
+            graph.update(node, nearest_mode="ceil")
+
+
+def _drop_tf_placement(node: onnx.NodeProto) -> None:
+    """Opset 13 removed the way tf2onnx placed a nearest Resize's samples. This picks the same pixels."""
+    attrs = {attribute.name: attribute for attribute in node.attribute}
+    place, rounding = attrs.get("coordinate_transformation_mode"), attrs.get("nearest_mode")
+    if place and place.s == b"tf_half_pixel_for_nn" and rounding and rounding.s == b"floor":
+        place.s, rounding.s = b"half_pixel", b"round_prefer_ceil"
 
 
 def _upgrade(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -155,13 +189,17 @@ def _upgrade(model: onnx.ModelProto) -> onnx.ModelProto:
     opset = opset_of(model) or 0
     if opset < OLDEST_OPSET:
         raise Refused(f"The model has opset {opset}. Export it with opset {OLDEST_OPSET} or later.")
-    foreign = [n for n in model.graph.node if n.domain not in ("", "ai.onnx") or not onnx.defs.has(n.op_type)]
+    foreign = [
+        n for n in model.graph.node if n.domain not in ("", "ai.onnx") or not onnx.defs.has(str(n.op_type))
+    ]
     if foreign:
         listed = "".join(f"\n  {n.domain}.{n.op_type} '{n.name or n.output[0]}'" for n in foreign)
         raise Refused(f"These nodes are not standard ONNX. Export the model without them:{listed}")
     if opset >= OPSET:
         return model
     model = _without_declared_shapes(model)
+    for node in model.graph.node:
+        _drop_tf_placement(node)
     try:
         return onnx.version_converter.convert_version(model, OPSET)
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
@@ -219,8 +257,8 @@ def _show(shape: Shape | None) -> str:
     return "?" if shape is None else f"[{', '.join('?' if n == UNKNOWN else str(n) for n in shape)}]"
 
 
-def _check(proto: onnx.ModelProto, exported: Graph, body: Graph, feed: Tensors, tolerance: float) -> None:
-    reference = _without_declared_shapes(proto)
+def _check(proto: onnx.ModelProto, exported: Graph, body: Graph, tolerance: float) -> None:
+    reference, feed = _without_declared_shapes(proto), noise(body)
     known = {name for node in reference.graph.node for name in node.output}
     names = [name for name in stable_outputs(body) if name in known]
     if not names:

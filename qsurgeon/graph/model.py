@@ -43,6 +43,8 @@ class Model:
         graph = self.body.copy()
         for node in self.tail.nodes():
             graph.adopt(node, self.tail)
+        for name in self.tail.constants.keys() & self.tail.outputs:
+            graph.constants[name] = self.tail.constants[name]
         graph.outputs = self.tail.outputs
         return graph
 

@@ -42,14 +42,16 @@ def is_learned(graph: Graph, node: Node) -> bool:
     """Whether the node is a layer with trained weights.
 
     A 1x1 Conv whose weights are evenly spaced bin positions is not: it takes the mean of a
-    distribution, as in the decode of YOLOv8.
+    distribution, as in the decode of YOLOv8. Nor is a half-empty 4x4 matrix, with which YOLOv7 turns a
+    box's centre and size into corners.
     """
     weight = graph.value(node, 1) if node.op in LEARNED else None
     if weight is None:
         return False
-    steps = np.diff(weight.ravel())
-    bins = weight.size == weight.shape[1] > 2 and steps[0] > 0 and np.allclose(steps, steps[0], rtol=1e-3)
-    return not bins
+    if weight.size == weight.shape[1] > 2:
+        steps = np.diff(weight.ravel())
+        return not (steps[0] > 0 and np.allclose(steps, steps[0], rtol=1e-3))
+    return weight.shape != (4, 4) or np.count_nonzero(weight) != 8
 
 
 def is_depthwise(graph: Graph, node: Node) -> bool:

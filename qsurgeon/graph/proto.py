@@ -13,7 +13,7 @@ def from_proto(model: onnx.ModelProto) -> Graph:
     """The graph of a model whose shapes have been inferred. Nothing is respelled: that is intake's job."""
     source = model.graph
     graph = Graph(next(o.version for o in model.opset_import if o.domain in ("", "ai.onnx")))
-    for value in (*source.input, *source.output, *source.value_info):
+    for value in (*source.value_info, *source.output, *source.input):  # an input's own type wins
         if value.type.tensor_type.elem_type:
             graph.types[value.name] = TensorType.from_proto(value.type)
     for tensor in source.initializer:

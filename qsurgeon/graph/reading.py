@@ -66,13 +66,14 @@ def opset_of(model: onnx.ModelProto) -> int | None:
 
 
 def is_quantized(model: onnx.ModelProto) -> bool:
-    return any(node.op_type in QUANTIZED or node.op_type.startswith("QLinear") for node in model.graph.node)
+    ops = {str(node.op_type) for part in (model.graph, *model.functions) for node in part.node}
+    return any(op in QUANTIZED or op.startswith("QLinear") for op in ops)
 
 
 def _load(path: Path) -> onnx.ModelProto:
     if not path.is_file():
         raise Refused(f"There is no model file at '{path}'.")
-    _check_size(path, path.stat().st_size)
+    check_size(f"'{path}'", size := path.stat().st_size)
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
     except DecodeError:
@@ -81,13 +82,14 @@ def _load(path: Path) -> onnx.ModelProto:
         ) from None
     except OSError as error:
         raise Refused(f"Cannot read '{path}': {error.strerror}.") from None
-    sidecars = {path.parent / info.location for info in _external(model)}
-    for sidecar in sorted(sidecars):
+    for info in _external(model):
+        sidecar = path.parent / info.location
         if not sidecar.resolve().is_relative_to(path.parent.resolve()):
             raise Refused(f"'{path}' takes weights from '{sidecar}', which is outside the model's folder.")
         if not sidecar.is_file():
             raise Refused(f"'{path}' keeps its weights in '{sidecar}', which is missing. Copy it there.")
-    _check_size(path, sum(sidecar.stat().st_size for sidecar in sidecars))
+        size += info.length or sidecar.stat().st_size - (info.offset or 0)
+    check_size(f"'{path}' with its weights", size)
     try:
         external_data_helper.load_external_data_for_model(model, str(path.parent))
     except (ValueError, OSError, onnx.checker.ValidationError) as error:
@@ -97,13 +99,18 @@ def _load(path: Path) -> onnx.ModelProto:
 
 def _external(model: onnx.ModelProto) -> list[external_data_helper.ExternalDataInfo]:
     tensors = external_data_helper._get_all_tensors(model)
-    return [
-        external_data_helper.ExternalDataInfo(t)
-        for t in tensors
-        if external_data_helper.uses_external_data(t)
-    ]
+    try:
+        return [
+            external_data_helper.ExternalDataInfo(t)
+            for t in tensors
+            if external_data_helper.uses_external_data(t)
+        ]
+    except ValueError as error:
+        raise Refused(f"The model's record of its external weights is damaged: {error}") from None
 
 
-def _check_size(path: Path, size: int) -> None:
+def check_size(what: str, size: int, advice: str = "Use a smaller model.") -> None:
     if size > MAX_BYTES:
-        raise Refused(f"'{path}' holds {size / 2**30:.1f} GiB. The limit is 2 GiB, as for a TFLite file.")
+        raise Refused(
+            f"{what} takes {size / 2**30:.1f} GiB. The limit is 2 GiB, as for a TFLite file. {advice}"
+        )

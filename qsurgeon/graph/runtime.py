@@ -48,12 +48,13 @@ class Session:
 
 
 def noise(graph: Graph, seed: int = 0) -> Tensors:
-    """A made-up input, for checks that must work without data."""
+    """A made-up input, for checks that must work without data. Sizes and counts are 1: they may divide."""
     random = np.random.default_rng(seed)
     feed = {}
     for name in graph.inputs:
         dtype = graph.types[name].dtype
-        feed[name] = (random.random(graph.shape(name)) * (255 if dtype == np.uint8 else 1)).astype(dtype)
+        values = random.random(graph.shape(name)) * (255 if dtype == np.uint8 else 1)
+        feed[name] = np.array(values + (dtype.kind == "i"), dtype)
     return feed
 
 

@@ -73,6 +73,13 @@ def _lower_nodes(builder: Builder, channels_last: Collection[str]) -> dict[Node,
                 if _is_static(graph, name):
                     stand_in = Tensor(name, graph.shape(name), builder.dtype(name), source=name)
                     program.values[name] = Value(stand_in, Layout.of(stand_in.shape))
+    for name in graph.outputs:
+        # A last Transpose has cost nothing so far, and may turn out to be impossible only now.
+        if (maker := graph.producer(name)) and (value := program.values.get(name)):
+            try:
+                Builder(graph, builder.target, builder.bits).get(value)
+            except Unsupported as reason:
+                problems[maker] = str(reason)
     return problems
 
 

@@ -3,9 +3,12 @@
 from qsurgeon.errors import Refused
 from qsurgeon.graph.ir import Node
 from qsurgeon.graph.model import Model
-from qsurgeon.graph.ops import LEARNED, is_learned
+from qsurgeon.graph.ops import is_learned
 from qsurgeon.tflite.lower import obstacles, refusal
 from qsurgeon.tflite.targets import find_target
+
+OTHER_LAYERS = ("DeformConv", "GRU", "LSTM", "RNN")
+"""They have trained weights too, and no lowering."""
 
 
 def prepare(model: Model) -> list[str]:
@@ -15,12 +18,12 @@ def prepare(model: Model) -> list[str]:
     """
     body = model.body
     problems = obstacles(body, find_target("litert"), bits=8)
-    layers = [node for node in body.nodes(*LEARNED) if is_learned(body, node)]
-    backbone = set(body.ancestors(layer.output for layer in layers))
+    layers = [node for node in body.nodes() if node.op in OTHER_LAYERS or is_learned(body, node)]
+    backbone = set(body.ancestors(name for layer in layers for name in layer.outputs))
     if stuck := {node: reason for node, reason in problems.items() if node in backbone}:
         raise refusal(
             stuck,
-            "cannot be int8, and cannot move to the float tail because learned layers depend on them",
+            "cannot be int8, and cannot move to the float tail because they are learned layers or feed some",
             "Replace them in the exported model, or keep the part before them with `qsurgeon cut`.",
         )
     suffix: dict[Node, None] = {}

@@ -1,3 +1,7 @@
+import itertools
+import os
+from contextlib import suppress
+
 import numpy as np
 import onnx
 import pytest
@@ -9,6 +13,8 @@ from qsurgeon.graph.intake import channels_first, intake
 from qsurgeon.graph.ir import ints, scalar
 from qsurgeon.graph.ops import gates
 from qsurgeon.graph.spelling import arithmetic
+
+TF2ONNX = 'coordinate_transformation_mode="tf_half_pixel_for_nn", nearest_mode="floor"'
 
 
 def conv(shape="1,3,8,8", kind="float"):
@@ -39,6 +45,24 @@ def test_a_dummy_shape_is_overridden_and_a_wrong_one_refused():
     for shape in ((1, 5, 8, 8), (1, 3, 1, 1)):
         with pytest.raises(Refused, match="Conv"):
             intake(conv(), shape)
+
+
+def test_sizes_past_the_limit_are_refused_before_they_take_memory(tmp_path):
+    with pytest.raises(Refused, match=r"'x' \[1, 3, 64000, 64000\] takes 45.8 GiB. The limit is 2 GiB"):
+        intake(conv(), (1, 3, 64000, 64000))
+    with pytest.raises(Refused, match=r"'c'.*The limit is 2 GiB"):
+        load("g (float[1] x) => (float[] y) { c = ConstantOfShape(s) y = Add(x, c) }", s=ints(10**5, 10**5))
+    path = tmp_path / "m.onnx"
+    onnx.save(proto := conv(), path, save_as_external_data=True, location="m.data", size_threshold=0)
+    next(entry for entry in proto.graph.initializer[0].external_data if entry.key == "length").value = str(
+        2**31
+    )
+    path.write_bytes(proto.SerializeToString())
+    with pytest.raises(Refused, match="with its weights takes"):
+        intake(path)
+    os.truncate(path, 2**31)  # sparse, so it takes no room
+    with pytest.raises(Refused, match=r"m\.onnx' takes 2.0 GiB"):
+        intake(path)
 
 
 def test_float16_is_widened_throughout_or_inside_casts():
@@ -72,6 +96,10 @@ def test_weights_outside_the_models_folder_are_refused(tmp_path):
     (folder / "m.onnx").write_bytes(proto.SerializeToString())
     with pytest.raises(Refused, match="outside the model's folder"):
         intake(folder / "m.onnx")
+    (folder / "m.onnx").write_bytes((tmp_path / "m.onnx").read_bytes())
+    (folder / "m.data").symlink_to(tmp_path / "m.data")
+    with pytest.raises(Refused, match="outside the model's folder"):
+        intake(folder / "m.onnx")
 
 
 @pytest.mark.parametrize(
@@ -82,6 +110,8 @@ def test_weights_outside_the_models_folder_are_refused(tmp_path):
         (10, 'y = Resize<mode="nearest">(x, twice)', "Resize"),
         (10, 'y = Resize<mode="linear">(x, twice)', "Resize"),
         (9, "y = Upsample(x, uneven)", "Resize"),
+        (10, "y = Resize(x, fewer)", "Resize"),
+        (11, f"y = Resize<{TF2ONNX}>(x, twice, uneven)", "Resize"),
         (10, "y = Clip<min=0.2, max=0.6>(x)", "Clip"),
         (10, "y = Pad<pads=[0,0,1,1,0,0,2,2], value=1.5>(x)", "Pad"),
         (9, "y = Slice<starts=[1], ends=[3], axes=[2]>(x)", "Slice"),
@@ -91,6 +121,7 @@ def test_weights_outside_the_models_folder_are_refused(tmp_path):
 )
 def test_old_opsets_with_weights_listed_as_inputs(opset, node, op):
     scales = {"twice": np.array([1.0, 1, 2, 2]), "uneven": np.array([1.0, 1, 3, 1.5])}
+    scales["fewer"] = np.array([1.0, 1, 0.75, 0.6])
     proto = parse(f"g (float[1,2,4,4] x) => (float[] y) {{ {node} }}", opset, **scales)
     proto.ir_version = 3
     proto.graph.input.extend(helper.make_tensor_value_info(name, 1, [4]) for name in scales)
@@ -117,6 +148,61 @@ def test_broken_files_are_refused(tmp_path):
         (path := tmp_path / "m.onnx").write_bytes(content)
         with pytest.raises(Refused, match=r"m\.onnx"):
             intake(path)
+
+
+def test_a_flipped_bit_anywhere_is_refused_or_harmless(tmp_path):
+    whole = parse(
+        "g (float[1,2] x) => (float[] y) { a = Add(x, w) y = Softmax<axis=1>(a) }", 13, w=(2,)
+    ).SerializeToString()
+    for place, bit in itertools.product(range(len(whole)), (1, 128)):
+        (path := tmp_path / "m.onnx").write_bytes(
+            whole[:place] + bytes([whole[place] ^ bit]) + whole[place + 1 :]
+        )
+        with suppress(Refused):
+            assert intake(path).model.body.outputs
+
+
+def test_weights_that_are_not_finite_are_named():
+    with pytest.raises(Refused, match="'w' of MatMul 'y' hold NaN"):
+        load("g (float[1,2] x) => (float[] y) { y = MatMul(x, w) }", w=np.array([[1.0], [np.nan]]))
+
+
+BRANCH = """If(yes) <then_branch = a () => (float[] t) {{ t = {}(x) }},
+    else_branch = b () => (float[] t) {{ t = Neg(x) }}>"""
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (f"u = {BRANCH.format('Relu')} v = {BRANCH.format('Tanh')} y = Add(u, v)", ["Relu", "Tanh", "Add"]),
+        ("s = SplitToSequence<axis=1>(x, three) u = SequenceAt(s, last) y = Relu(u)", ["Split", "Relu"]),
+        (
+            "s = SplitToSequence<axis=1, keepdims=0>(x) y = ConcatFromSequence<axis=0, new_axis=1>(s)",
+            ["Split", "Concat"],
+        ),
+        (
+            """e = SequenceEmpty() t = Tanh(x) s = SequenceInsert(e, x) u = SequenceInsert(s, t, last)
+            y = ConcatFromSequence<axis=1>(u)""",
+            ["Tanh", "Concat"],
+        ),
+    ],
+)
+def test_fixed_branches_and_sequences_become_plain_nodes(body, expected):
+    numbers = {"yes": np.array(True), "three": np.array(3), "last": np.array(-1)}
+    assert ops(load(f"g (float[1,4,5] x) => (float[] y) {{ {body} }}", **numbers).body) == expected
+
+
+@pytest.mark.parametrize("last", ["n = ArgMax<keepdims=0>(x) y = SequenceAt(s, n)", "y = Identity(s)"])
+def test_a_sequence_that_cannot_be_resolved_is_refused(last):
+    with pytest.raises(Refused, match=r"'y' (is|uses) a sequence"):
+        load(f"g (float[4] x) => (float[] y) {{ s = SplitToSequence(x) {last} }}")
+
+
+def test_an_output_sliced_from_a_concat_leaves_the_concat_whole():
+    text = """g (float[1,4] x) => (float[] y, float[] z) { u, v = Split<axis=1, num_outputs=2>(x)
+        c = Concat<axis=1>(v, u) y = Slice(c, start, end, axis) z = Tanh(c) }"""
+    body = load(text, start=ints(0), end=ints(2), axis=ints(1)).body
+    assert ops(body) == ["Split", "Identity", "Concat", "Tanh"]
 
 
 @pytest.mark.parametrize(
@@ -174,6 +260,8 @@ def test_gates_have_one_spelling(body, kind):
         ("y, unused = MaxPool<kernel_shape=[2,2]>(x)", ["MaxPool"]),
         ("d = Div(x, root) e = Erf(d) a = Add(e, unit) m = Mul(x, a) y = Mul(m, half)", ["Gelu"]),
         ("s = Shape(x) r = Reshape(x, s) d = Dropout(r) y = Relu(d)", ["Relu"]),
+        ("p = Pad(x, sides, lowest) y = MaxPool<kernel_shape=[2,2]>(p)", ["MaxPool"]),
+        ("n = Size(x) f = Cast<to=1>(n) y = Div(x, f)", ["Mul"]),
         ("y = ScatterND(x, where, patch)", ["Slice", "Reshape", "Concat"]),
         ("y = ScatterND(x, again, patch)", ["ScatterND"]),
     ],
@@ -181,6 +269,7 @@ def test_gates_have_one_spelling(body, kind):
 def test_respelling(body, expected):
     numbers = {"root": scalar(2**0.5), "unit": scalar(1), "half": scalar(0.5), "v": np.full(4, 0.7)}
     places = {
+        "lowest": scalar(-1e9),
         "sides": ints(0, 0, 1, 1, 0, 0, 1, 1),
         "where": np.array([[0, 2], [0, 3]]),
         "again": np.array([[0, 2], [0, 2]]),

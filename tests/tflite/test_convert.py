@@ -239,6 +239,18 @@ def test_all_nodes_before_a_learned_layer_are_refused_at_once():
     assert len(model.body.nodes()) == 5
 
 
+def test_a_recurrent_layer_does_not_go_to_the_tail():
+    model = load(one((5, 1, 3), "t = Tanh(x) y = LSTM<hidden_size=2>(t, w, r)"), w=(1, 8, 3), r=(1, 8, 2))
+    with pytest.raises(Refused, match="LSTM 'y'"):
+        prepare(model)
+
+
+def test_a_last_transpose_of_too_many_axes_goes_to_the_tail():
+    model = load(one((2,) * 7, "t = Tanh(x) y = Transpose(t)"))
+    assert "transpose of 7 axes" in prepare(model)[0]
+    assert ops(model.tail) == ["Transpose"]
+
+
 def test_a_constant_output_goes_to_the_tail():
     model = load(one((1, 8), "y = Tanh(x) anchors = Identity(c)", "y anchors"), c=np.array([0.1, 640.0]))
     prepare(model)

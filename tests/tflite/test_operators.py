@@ -111,6 +111,13 @@ def test_max_pool_padding_never_wins_and_a_zero_pad_does(target):
     assert runs[0].outputs["y"].scale == pytest.approx(-padded.ranges["n"].low / 255)
 
 
+@pytest.mark.parametrize("fill", [-3, 5])
+def test_a_pad_value_outside_a_fixed_grid_is_kept(fill):
+    model = load(one(IMAGE, "s = Sigmoid(x) y = Pad(s, sides, v)"), sides=CONSTANTS["sides"], v=scalar(fill))
+    converted(model)
+    assert TfliteRunner(convert(model))(calibrated(model))["y"].flat[0] == pytest.approx(fill, abs=0.03)
+
+
 PLACES = ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners", "half_pixel_symmetric")
 ROUNDINGS = ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
 
@@ -188,6 +195,9 @@ ROUNDED = [
     *(f"a = Abs(x) b = Add(a, two) y = {op}" for op in ("Log(b)", "Sqrt(b)", "Reciprocal(b)", "Div(x, b)")),
     *(f"y = {op}(x, {other})" for op, other in itertools.product(("Add", "Mul", "Max"), ("channel", "row"))),
     *(f"y = Softmax<axis={axis}>(x)" for axis in range(1, 4)),
+    *(f"y = {op}(x)" for op in ("Elu<alpha=0.5>", "Selu", "Celu<alpha=2.0>")),
+    *(f"y = {op}(x, axes)" for op in ("ReduceL1", "ReduceL2", "ReduceSumSquare")),
+    "a = Abs(x) b = Add(a, two) n = Neg(two) y = Pow(b, n)",
     "y = Sub(plane, x)",
     "y = Min(small, x)",
     "y = Div(x, two)",
@@ -227,7 +237,7 @@ def test_operator(body, target):
 def test_operator_in_int16(body):
     model = single(body)
     feed = calibrated(model)
-    if "Elu" in body or "steep" in body:
+    if any(op in body for op in ("Elu", "Selu", "Celu")) or "steep" in body:
         with pytest.raises(Refused, match="no int16 kernel"):
             convert(model, format="int16")
         return

@@ -9,6 +9,7 @@ Rule = Callable[[Graph, Node], object]
 RESPELLED = {
     "BatchNormalization": "Mul and Add, folded into the layer before it where there is one.",
     "CastLike": "Cast.",
+    **dict.fromkeys(("Celu", "Selu"), "Elu, Relu, Mul and Add."),
     "Dropout": "Nothing, outside training.",
     "Erf": "Gelu, as part of the pattern that exporters write for it.",
     **dict.fromkeys(("Flatten", "Squeeze", "Unsqueeze"), "Reshape."),
@@ -19,11 +20,14 @@ RESPELLED = {
     ),
     **dict.fromkeys(("HardSigmoid", "HardSwish"), "Mul, Add and Clip."),
     **dict.fromkeys(("LpNormalization", "ReduceL2"), "Mul, ReduceSum and Sqrt or RSQRT, for the 2-norm."),
+    **dict.fromkeys(("ReduceL1", "ReduceSumSquare"), "Abs or Mul, and ReduceSum."),
     **dict.fromkeys(("Mean", "Sum"), "Add."),
     **dict.fromkeys(("Mish", "Swish"), "A product with a gate made from Sigmoid. So does Tanh of Softplus."),
     "Einsum": "Transpose, Reshape and MatMul, for two operands with no repeated or summed-alone index.",
     "ScatterND": "Slice and Concat, if constant indices fill one block.",
-    "Shape": "A constant, as does everything that is computed from shapes and constants alone.",
+    **dict.fromkeys(
+        ("Shape", "Size"), "A constant, as does everything that is computed from shapes and constants alone."
+    ),
     "LRN": "Mul, AveragePool and RSQRT, for `beta` 0.5 or 0.75.",
     "Softplus": "Relu, Abs, Exp and Log.",
     "Upsample": "Resize.",

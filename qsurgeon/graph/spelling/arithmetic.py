@@ -6,6 +6,9 @@ from qsurgeon.graph.ir import Graph, Node, Operand, ints, scalar
 from qsurgeon.graph.ops import along_channels
 from qsurgeon.graph.spelling.shapes import extras_used
 
+SELU = (1.67326319, 1.05070102)
+"""Its default alpha and gamma."""
+
 
 def hard_sigmoid(graph: Graph, z: str, output: str, alpha: float = 1 / 6, beta: float = 0.5) -> str:
     scaled = graph.add("Mul", [z, scalar(alpha)], f"{output}/scaled")
@@ -178,10 +181,34 @@ def _sum(graph: Graph, node: Node) -> None:
     graph.define(node.output, "Mul", [total, scalar(1 / len(node.inputs) if node.op == "Mean" else 1)])
 
 
-def _reduce_l2(graph: Graph, node: Node) -> None:
-    square = graph.add("Mul", [node.inputs[0]] * 2, f"{node.output}/square")
-    total = graph.add("ReduceSum", [square, *node.inputs[1:]], f"{node.output}/total", **node.attrs)
-    graph.define(node.output, "Sqrt", [total])
+def _reduce_norm(graph: Graph, node: Node) -> None:
+    x, name = node.inputs[0], node.output
+    if node.op == "ReduceL1":
+        terms = graph.add("Abs", [x], f"{name}/abs")
+    else:
+        terms = graph.add("Mul", [x, x], f"{name}/square")
+    total = graph.add("ReduceSum", [terms, *node.inputs[1:]], f"{name}/total", **node.attrs)
+    graph.define(name, "Sqrt" if node.op == "ReduceL2" else "Identity", [total])
+
+
+def _elu(graph: Graph, node: Node) -> None:
+    """TFLite's ELU has no alpha. Elu is `alpha * elu(z) + (1 - alpha) * relu(z)`, and Selu a multiple."""
+    z, name = node.inputs[0], node.output
+    alpha, gamma = SELU if node.op == "Selu" else (1.0, 1.0)
+    alpha, gamma = node.attrs.get("alpha", alpha), node.attrs.get("gamma", gamma)
+    if (node.op, alpha) != ("Elu", 1):
+        terms = [
+            graph.add("Mul", [graph.add(op, [z], f"{name}/{op.lower()}"), scalar(gamma * share)], name)
+            for op, share in (("Elu", alpha), ("Relu", 1 - alpha))
+        ]
+        graph.define(name, "Add", terms)
+
+
+def _celu(graph: Graph, node: Node) -> None:
+    alpha, name = node.attrs.get("alpha", 1.0), node.output
+    if alpha > 0:
+        scaled = graph.add("Mul", [node.inputs[0], scalar(1 / alpha)], f"{name}/scaled")
+        graph.define(name, "Mul", [graph.add("Elu", [scaled], f"{name}/elu"), scalar(alpha)])
 
 
 def _is_float(graph: Graph, node: Node) -> bool:
@@ -207,11 +234,11 @@ def _pow(graph: Graph, node: Node) -> None:
     if exponent is None or len(np.unique(exponent)) != 1 or graph.shape(x) != graph.shape(node.output):
         return
     power = exponent.flat[0]
-    if power in (1, 2, 3, 4):
+    if power in (1, 2, 3, 4) or (power in (-1, -2) and _is_float(graph, node)):
         result = x
-        for _ in range(int(power) - 1):
+        for _ in range(abs(int(power)) - 1):
             result = graph.add("Mul", [result, x], f"{node.output}/power")
-        graph.define(node.output, "Identity", [result])
+        graph.define(node.output, "Identity" if power > 0 else "Reciprocal", [result])
     elif power == 0.5:
         graph.define(node.output, "Sqrt", [x])
     elif power == -0.5:
@@ -238,6 +265,8 @@ def _prelu(graph: Graph, node: Node) -> None:
 
 COMPOSITE = {
     "BatchNormalization": _batch_norm,
+    "Celu": _celu,
+    "Elu": _elu,
     "Erf": _erf,
     "GroupNormalization": _group_norm,
     "HardSigmoid": _hard_sigmoid,
@@ -248,8 +277,9 @@ COMPOSITE = {
     "LRN": _local_norm,
     "Mean": _sum,
     "Mish": _mish,
-    "ReduceL2": _reduce_l2,
+    **dict.fromkeys(("ReduceL1", "ReduceL2", "ReduceSumSquare"), _reduce_norm),
     "RMSNormalization": _rms_norm,
+    "Selu": _elu,
     "Sum": _sum,
     "Swish": _swish,
     "Tanh": _tanh,

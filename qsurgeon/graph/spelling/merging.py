@@ -4,18 +4,22 @@ from dataclasses import replace
 
 import numpy as np
 
-from qsurgeon.graph.elements import slices
-from qsurgeon.graph.ir import Array, Graph, Node, ints
+from qsurgeon.graph.elements import pad_fill, pad_widths, slices
+from qsurgeon.graph.grids import KEEP_GRID, PIXEL_GRID, fixed_grid
+from qsurgeon.graph.ir import Array, Graph, Node, Operand, ints, scalar
 from qsurgeon.graph.layers import Layer
 from qsurgeon.graph.ops import LEARNED, clamp_bounds, per_channel
 from qsurgeon.graph.spelling.arithmetic import hard_sigmoid
+
+NEVER_WINS = -1e4
+"""Exporters write this, -1e9 or the lowest float where they mean minus infinity."""
 
 
 def _bypass(graph: Graph, node: Node, source: str | None = None) -> None:
     """Remove a node whose output equals `source`, by default its first input."""
     source = source or node.inputs[0]
     maker = graph.producer(source)
-    if node.output in graph.outputs and maker and graph.sole_consumer(source):
+    if node.output in graph.outputs and maker and graph.sole_consumer(source) is node:
         graph.put(replace(maker, outputs=tuple(node.output if n == source else n for n in maker.outputs)))
     else:
         graph.redirect(node.output, source)
@@ -129,30 +133,57 @@ def _sixth(graph: Graph, node: Node, x: str) -> bool:
     return False
 
 
-def _pad(graph: Graph, node: Node) -> None:
-    """Zeros put round a Conv's input are its own padding."""
+def _padding(graph: Graph, node: Node) -> tuple[Node, Array, float] | None:
+    """The Pad that puts a constant round the node's input image, its widths, and that constant."""
     pad = graph.producer(node.inputs[0], "Pad")
-    if not pad or not Layer.of(graph, node) or pad.attrs.get("mode", "constant") != "constant":
+    if not pad or graph.variables(pad) != [pad.inputs[0]] or pad.attrs.get("mode", "constant") != "constant":
+        return None
+    sides = np.array([pad_widths(graph, pad).get(axis, (0, 0)) for axis in range(4)]).T
+    if len(graph.shape(pad.output)) != 4 or sides[:, :2].any() or (sides < 0).any():
+        return None
+    return pad, sides[:, 2:].ravel(), pad_fill(graph, pad)
+
+
+def _conv(graph: Graph, node: Node) -> None:
+    """Zeros put round a Conv's input are its own padding."""
+    if Layer.of(graph, node) and (found := _padding(graph, node)) and found[2] == 0:
+        graph.update(node, {0: found[0].inputs[0]}, pads=(found[1] + node.attrs["pads"]).tolist())
+
+
+def _max_pool(graph: Graph, node: Node) -> None:
+    """So is a number meant to lose every maximum, which would otherwise stretch the input's grid."""
+    if len(node.outputs) == 1 and (found := _padding(graph, node)) and found[2] <= NEVER_WINS:
+        pad, pads = found[0], found[1] + node.attrs["pads"]
+        if (pads < node.attrs["kernel_shape"] * 2).all() and not node.attrs["ceil_mode"]:
+            graph.update(node, {0: pad.inputs[0]}, pads=pads.tolist())
+        elif all(user.op == "MaxPool" for user in graph.consumers(pad.output)):
+            graph.update(pad, {2: scalar(-np.inf)})
+
+
+def _pad(graph: Graph, node: Node) -> None:
+    """A Pad keeps its input's grid. If that is fixed and lacks the value, pad a shifted copy with zeros."""
+    x = source = node.inputs[0]
+    if graph.variables(node) != [x] or not (fill := pad_fill(graph, node)) or fill <= NEVER_WINS:
         return
-    pads, fill = graph.value(pad, 1), graph.value(pad, 2)
-    if (
-        graph.variables(pad) == [pad.inputs[0]]
-        and pads is not None
-        and graph.value(pad, 3) is None
-        and not fill
-    ):
-        sides = pads.reshape(2, 4)
-        if not sides[:, :2].any() and (sides >= 0).all():
-            graph.update(node, {0: pad.inputs[0]}, pads=(sides[:, 2:].ravel() + node.attrs["pads"]).tolist())
+    while maker := graph.producer(source, *KEEP_GRID):
+        source = maker.inputs[0]
+    grid = fixed_grid(maker.op) if (maker := graph.producer(source)) else None
+    grid = PIXEL_GRID if graph.types[source].dtype == np.uint8 != graph.types[x].dtype else grid
+    if grid and not grid.span.low <= fill <= grid.span.high + grid.scale and np.isfinite(fill):
+        shifted = graph.add("Add", [x, scalar(-fill)], f"{node.output}/shifted")
+        inputs: list[Operand] = [shifted, node.inputs[1], scalar(0), *node.inputs[3:]]
+        graph.define(node.output, "Add", [graph.add("Pad", inputs, f"{node.output}/padded"), scalar(fill)])
 
 
 RULES = {
     "Add": _arithmetic,
     "Concat": _unchanged,
-    "Conv": _pad,
+    "Conv": _conv,
     "Expand": _unchanged,
     "Identity": _bypass,
+    "MaxPool": _max_pool,
     "Mul": _arithmetic,
+    "Pad": _pad,
     "Reshape": _reshape,
     "Slice": _slice,
     "Transpose": _transpose,

@@ -110,7 +110,7 @@ def prelu(builder: Builder, node: Node) -> None:
 
 @lowers("Pow", integer=False)
 def power(builder: Builder, node: Node) -> None:
-    """POW. A small whole exponent becomes Mul, which can be int8."""
+    """POW. An exponent of 1 to 4, -1, -2, 0.5 or -0.5 becomes operators that can be int8."""
     tensors, layout = aligned(builder, [real(builder, node.inputs[0]), builder.value(node.inputs[1])])
     builder.define(combine(builder, "POW", [builder.cast(tensor, FLOAT) for tensor in tensors]), layout)
 

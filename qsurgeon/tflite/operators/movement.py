@@ -4,7 +4,8 @@ from math import prod
 
 import numpy as np
 
-from qsurgeon.graph.ir import Graph, Node
+from qsurgeon.graph.elements import pad_fill, pad_widths
+from qsurgeon.graph.ir import Node
 from qsurgeon.tflite.builder import Builder, Unsupported, int32, lowers
 from qsurgeon.tflite.layout import CHANNELS_LAST, Layout
 from qsurgeon.tflite.program import Value
@@ -71,27 +72,18 @@ def slice_(builder: Builder, node: Node) -> None:
     )
 
 
-def _pad_widths(graph: Graph, node: Node) -> dict[int, tuple[int, int]]:
-    """What a Pad with constant inputs adds before and after each axis that it changes."""
-    rank, axes = len(graph.shape(node.inputs[0])), graph.value(node, 3)
-    widths = graph.constants[node.inputs[1]].reshape(2, -1).T.tolist()
-    pairs = zip(range(rank) if axes is None else (axes % rank).tolist(), widths, strict=True)
-    return {axis: (before, after) for axis, (before, after) in pairs if before or after}
-
-
 @lowers("Pad")
 def pad(builder: Builder, node: Node) -> None:
     """PAD or PADV2 for a constant, MIRROR_PAD for `reflect`, GATHER for `edge` and `wrap`. Zeros before a
-    Conv join its own padding."""
+    Conv, and -10000 or less before a MaxPool, join its own padding."""
     if len(builder.graph.variables(node)) > 1:
         raise Unsupported("its widths and value must be constant")
     value, mode = builder.value(node.inputs[0]), node.attrs.get("mode", "constant")
-    by_axis = _pad_widths(builder.graph, node)
+    by_axis = pad_widths(builder.graph, node)
     frame = builder.frame(value, by_axis)
     tensor, widths = builder.get(value, frame), {frame.axis(axis): pair for axis, pair in by_axis.items()}
     if mode == "constant":
-        fill = builder.graph.value(node, 2)
-        tensor = builder.pad(tensor, widths, 0 if fill is None else fill.item())
+        tensor = builder.pad(tensor, widths, pad_fill(builder.graph, node))
     elif any(min(pair) < 0 for pair in widths.values()):
         raise Unsupported(f"it both crops and pads in mode '{mode}'")
     elif mode == "reflect" and widths and all(max(pair) < tensor.shape[a] for a, pair in widths.items()):

@@ -1,5 +1,7 @@
 """Operators that combine the elements along some axes."""
 
+from typing import Any
+
 from qsurgeon.graph.ir import Node
 from qsurgeon.tflite.builder import Builder, int32, lowers
 from qsurgeon.tflite.layout import Frame, Layout
@@ -29,19 +31,20 @@ def with_last(builder: Builder, value: Value, axis: int) -> Frame:
     return builder.frame(value, [axis], (*(a for a in builder.order(value) if a != axis), axis))
 
 
-@lowers("Softmax")
-def softmax(builder: Builder, node: Node) -> None:
-    """SOFTMAX, on any axis."""
+def _along_axis(builder: Builder, node: Node, code: str, **options: Any) -> None:
     value = builder.value(node.inputs[0])
     frame = with_last(builder, value, node.attrs.get("axis", -1))
     tensor = builder.get(value, frame)
-    builder.define(builder.emit("SOFTMAX", [tensor], tensor.shape, beta=1.0), frame)
+    builder.define(builder.emit(code, [tensor], tensor.shape, **options), frame)
+
+
+@lowers("Softmax")
+def softmax(builder: Builder, node: Node) -> None:
+    """SOFTMAX, on any axis."""
+    _along_axis(builder, node, "SOFTMAX", beta=1.0)
 
 
 @lowers("LogSoftmax", integer=False)
 def log_softmax(builder: Builder, node: Node) -> None:
     """LOG_SOFTMAX, on any axis."""
-    value = builder.value(node.inputs[0])
-    frame = with_last(builder, value, node.attrs.get("axis", -1))
-    tensor = builder.get(value, frame)
-    builder.define(builder.emit("LOG_SOFTMAX", [tensor], tensor.shape), frame)
+    _along_axis(builder, node, "LOG_SOFTMAX")
