@@ -46,6 +46,9 @@ def is_learned(graph: Graph, node: Node) -> bool:
     box's centre and size into corners.
     """
     weight = graph.value(node, 1) if node.op in LEARNED else None
+    if node.op == "MatMul" and graph.types[node.output].static and (pair := graph.with_constant(node)):
+        # Weights on the left, or a stack of matrices, which intake cannot make a Gemm of.
+        weight = pair[1].squeeze() if pair[1].squeeze().ndim > 1 else None
     if weight is None:
         return False
     if weight.size == weight.shape[1] > 2:

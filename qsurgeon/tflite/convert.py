@@ -17,15 +17,8 @@ from qsurgeon.tflite.quantize import quantize
 from qsurgeon.tflite.run import TfliteRunner
 from qsurgeon.tflite.targets import Target, find_target
 
-FORMATS = {
-    "int8": "int8 activations, int8 weights with a scale for each channel",
-    "int8-per-tensor": "int8 activations, int8 weights with one scale for each layer",
-    "int16": "int16 activations, int8 weights",
-    "dynamic": "float activations that each layer quantizes as it runs, int8 weights",
-    "float16": "float activations, float16 weights",
-    "float32": "float activations and weights",
-    "weights": "float activations, weights rounded as for int8 but stored in float",
-}
+FORMATS = ("int8", "int8-per-tensor", "int16", "dynamic", "float16", "float32", "weights")
+"""The last is for diagnosis: float, but with the weights rounded as for int8."""
 INTEGER_FORMATS = {"int8": 8, "int8-per-tensor": 8, "int16": 16}
 """The formats that need ranges, and the bits of their activations."""
 BOUNDARIES = ("int8", "uint8", "float")

@@ -12,7 +12,7 @@ from qsurgeon.graph.grids import assign_grids, grid_owners, weight_scales
 from qsurgeon.graph.ir import ints, scalar
 from qsurgeon.graph.runtime import Session, noise
 from qsurgeon.tflite.builder import RULES
-from qsurgeon.tflite.convert import FORMATS, build, check_lowering, convert, lower_tail
+from qsurgeon.tflite.convert import build, check_lowering, convert, lower_tail
 from qsurgeon.tflite.flatbuffer import read_program, write_program
 from qsurgeon.tflite.prepare import prepare
 from qsurgeon.tflite.qdq import to_qdq
@@ -192,7 +192,7 @@ def test_bad_options_and_missing_ranges_are_refused(network):
         with pytest.raises(Refused, match=message):
             convert(network, **options)
     network.ranges.clear()
-    assert convert(network, format="float16") and "float16" in FORMATS
+    assert convert(network, format="float16")
     with pytest.raises(Refused, match="needs calibration samples"):
         convert(network)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from qsurgeon.graph.elements import pad_fill, pad_widths, slices
-from qsurgeon.graph.grids import KEEP_GRID, PIXEL_GRID, fixed_grid
+from qsurgeon.graph.grids import KEEP_GRID, PIXEL_GRID, Grid, fixed_grid
 from qsurgeon.graph.ir import Array, Graph, Node, Operand, ints, scalar
 from qsurgeon.graph.layers import Layer
 from qsurgeon.graph.ops import LEARNED, clamp_bounds, per_channel
@@ -151,28 +151,40 @@ def _conv(graph: Graph, node: Node) -> None:
 
 
 def _max_pool(graph: Graph, node: Node) -> None:
-    """So is a number meant to lose every maximum, which would otherwise stretch the input's grid."""
-    if len(node.outputs) == 1 and (found := _padding(graph, node)) and found[2] <= NEVER_WINS:
-        pad, pads = found[0], found[1] + node.attrs["pads"]
+    """So is minus infinity round a MaxPool's, where it is narrower than the kernel."""
+    if len(node.outputs) == 1 and (found := _padding(graph, node)) and found[2] == -np.inf:
+        pads = found[1] + node.attrs["pads"]
         if (pads < node.attrs["kernel_shape"] * 2).all() and not node.attrs["ceil_mode"]:
-            graph.update(node, {0: pad.inputs[0]}, pads=pads.tolist())
-        elif all(user.op == "MaxPool" for user in graph.consumers(pad.output)):
-            graph.update(pad, {2: scalar(-np.inf)})
+            graph.update(node, {0: found[0].inputs[0]}, pads=pads.tolist())
 
 
 def _pad(graph: Graph, node: Node) -> None:
-    """A Pad keeps its input's grid. If that is fixed and lacks the value, pad a shifted copy with zeros."""
-    x = source = node.inputs[0]
-    if graph.variables(node) != [x] or not (fill := pad_fill(graph, node)) or fill <= NEVER_WINS:
+    """A Pad shares its input's grid, which its value must neither stretch for nothing nor lie outside."""
+    x = node.inputs[0]
+    if graph.variables(node) != [x] or not (fill := pad_fill(graph, node)) or not np.isfinite(fill):
         return
-    while maker := graph.producer(source, *KEEP_GRID):
-        source = maker.inputs[0]
-    grid = fixed_grid(maker.op) if (maker := graph.producer(source)) else None
-    grid = PIXEL_GRID if graph.types[source].dtype == np.uint8 != graph.types[x].dtype else grid
-    if grid and not grid.span.low <= fill <= grid.span.high + grid.scale and np.isfinite(fill):
+    if fill <= NEVER_WINS and _only_pooled(graph, node.output):
+        graph.update(node, {2: scalar(-np.inf)})
+    elif (grid := _fixed_grid_of(graph, x)) and not grid.span.low <= fill <= grid.span.high + grid.scale:
         shifted = graph.add("Add", [x, scalar(-fill)], f"{node.output}/shifted")
         inputs: list[Operand] = [shifted, node.inputs[1], scalar(0), *node.inputs[3:]]
         graph.define(node.output, "Add", [graph.add("Pad", inputs, f"{node.output}/padded"), scalar(fill)])
+
+
+def _only_pooled(graph: Graph, tensor: str) -> bool:
+    while move := graph.sole_consumer(tensor, "Reshape", "Transpose"):
+        tensor = move.output
+    pools = all(user.op == "MaxPool" for user in graph.consumers(tensor))
+    return pools and tensor not in graph.outputs and graph.types[tensor].dtype == np.float32
+
+
+def _fixed_grid_of(graph: Graph, tensor: str) -> Grid | None:
+    source = tensor
+    while maker := graph.producer(source, *KEEP_GRID):
+        source = maker.inputs[0]
+    if graph.types[source].dtype == np.uint8 != graph.types[tensor].dtype:
+        return PIXEL_GRID
+    return fixed_grid(maker.op) if (maker := graph.producer(source)) else None
 
 
 RULES = {
