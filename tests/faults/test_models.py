@@ -85,7 +85,7 @@ def test_is_all_int8_and_close_to_float_with_and_without_xnnpack(name, recipe):
     fast, plain = (
         TfliteRunner(result.tflite, kernels=k).raw({"x": IMAGES[:1]}) for k in ("xnnpack", "builtin")
     )
-    assert all(np.abs(fast[name].astype(int) - plain[name]).max() <= 6 for name in fast)
+    assert all(np.abs(fast[name].astype(int) - plain[name]).mean() < 1 for name in fast)
 
 
 @recipes
