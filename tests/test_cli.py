@@ -121,6 +121,8 @@ def test_mistaken_library_options():
         qsurgeon.apply("none", "net.onnx", calb="c.npy")
     with pytest.raises(qsurgeon.Refused, match="must be a path"):
         qsurgeon.apply("none", "net.onnx", labels=np.zeros(24))
+    with pytest.raises(qsurgeon.Refused, match="give its path"):
+        qsurgeon.verify("net.onnx", b"a .tflite in memory")
 
 
 def test_verify_checks_one_file():

@@ -13,7 +13,13 @@ from qsurgeon.data.sources import open_samples
 from qsurgeon.data.subsets import spread
 from qsurgeon.data.survey import survey
 from qsurgeon.diagnosis.errors import ErrorMeter, TensorError
-from qsurgeon.diagnosis.findings import Finding, RankedPlace, measured_findings, structural_findings
+from qsurgeon.diagnosis.findings import (
+    Finding,
+    RankedPlace,
+    after_passes,
+    measured_findings,
+    structural_findings,
+)
 from qsurgeon.diagnosis.places import Place, examine
 from qsurgeon.diagnosis.stages import Stage, conversion_findings, score_stages
 from qsurgeon.errors import Refused
@@ -95,7 +101,10 @@ def diagnose(
         result = Diagnosis(
             job.describe(), findings + structural_findings(pipeline.intake.original, rewritten.body)
         )
-    result.inputs = job.inputs
+    ran = {
+        step.rewrite.name for step in pipeline.rewrite(job.recipe.passes) if step.rewrite and not step.skipped
+    }
+    result.findings, result.inputs = [after_passes(finding, ran) for finding in result.findings], job.inputs
     if output is not None:
         result.save(output)
     return result

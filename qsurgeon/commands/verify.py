@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from os import PathLike
 from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
+from onnx import ModelProto
 
 from qsurgeon.commands.given import with_options
 from qsurgeon.commands.job import Options, input_files
@@ -121,6 +123,8 @@ def verify(
     if layout not in (None, *LAYOUTS):
         raise Refused(f"There is no layout '{layout}'. Use one of: {', '.join(LAYOUTS)}.")
     sources = [a] if b is None else [a, b]
+    if not all(isinstance(source, str | PathLike | ModelProto) for source in sources):
+        raise Refused("verify takes paths or ModelProtos. Save anything else, and give its path.")
     inputs = [path for source in sources for path in input_files(source, recipe)]
     Agreement.check_output(output, inputs)
     given, data = with_options(recipe, options)

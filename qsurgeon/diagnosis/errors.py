@@ -3,7 +3,6 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from math import prod
-from typing import NamedTuple
 
 import numpy as np
 
@@ -27,15 +26,6 @@ class TensorError:
     """Against the same operator in float on the same int8 inputs: the error made here."""
     accumulated: float
     """Against the float model."""
-
-
-class Errors(NamedTuple):
-    """Of one tensor on one sample."""
-
-    local: Array
-    accumulated: Array
-    clipped: Array
-    """The part of `local` that comes from float values beyond the grid."""
 
 
 class ErrorMeter:
@@ -66,22 +56,25 @@ class ErrorMeter:
         stored = self._trace.runner.raw(sample, {name: places[v.tensor] for name, v in values.items()})
         return sample | {n: np.asarray(v.layout.read(stored.pop(n)), order="C") for n, v in values.items()}
 
-    def errors(self, name: str, run: Tensors, wanted: Array) -> Errors:
-        """`wanted` is the tensor's value in the float model."""
-        found, span = self._real(name, run), self.spans[name]
-        accumulated = found - wanted
-        # Clipping counts only for what the float model sends beyond the grid, not for earlier errors.
-        clipped = wanted.clip(*span) - wanted
-        if operator := self._operators.get(name):
-            ideal = operator({read: self._real(read, run) for read in operator.inputs})[name].clip(*span)
-            return Errors(found - np.where(np.isnan(ideal), 0, ideal) + clipped, accumulated, clipped)
-        return Errors(accumulated, accumulated, clipped)
+    def rounding(self, name: str, run: Tensors, sample: Tensors) -> Array:
+        """The error made at the tensor, apart from clipping."""
+        operator = self._operators.get(name)
+        ideal = operator({read: self._real(read, run) for read in operator.inputs}) if operator else sample
+        within = ideal[name].clip(*self.spans[name])
+        return self._real(name, run) - np.where(np.isnan(within), 0, within)
 
-    def energies(self, name: str, wanted: Array, errors: Errors) -> list[float]:
-        """The mean squares of the signal, the local error, the accumulated error and the saturation."""
+    def compare(self, name: str, run: Tensors, expected: Tensors) -> tuple[Array, list[float]]:
+        """The error made at the tensor, given the float model's values, and four mean squares.
+
+        They are of the signal, the local error, the accumulated error and the part lost to clipping.
+        """
+        wanted = expected[name]
+        # Clipping counts only for what the float model sends beyond the grid, not for earlier errors.
+        clipped = wanted.clip(*self.spans[name]) - wanted
+        local = self.rounding(name, run, expected) + clipped
         # Rounding the zero point moves a grid's ends by up to half a step, which is not saturation.
-        saturation = errors.clipped * (np.abs(errors.clipped) > self.steps[name])
-        return [mean_square(x) for x in (wanted, errors.local, errors.accumulated, saturation)]
+        clipped *= np.abs(clipped) > self.steps[name]
+        return local, [mean_square(x) for x in (wanted, local, self._real(name, run) - wanted, clipped)]
 
     def _real(self, name: str, run: Tensors) -> Array:
         values = self._trace.program.values

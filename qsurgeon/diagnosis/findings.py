@@ -1,6 +1,6 @@
 """From places and their causes to findings, the most harmful first."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -55,6 +55,14 @@ def _finding(
 ) -> Finding:
     fix, advice = FIXES[kind]
     return Finding(kind, f"{place} {text} {advice}", alarm, place, fix, harm, tuple(tensors))
+
+
+def after_passes(finding: Finding, passes: Collection[str]) -> Finding:
+    """The finding without advice to add a pass that has already run."""
+    if finding.fix not in passes:
+        return finding
+    left = f"{finding.fix} has already run; the int16 format has finer steps."
+    return replace(finding, message=finding.message.removesuffix(FIXES[finding.kind][1]) + left, fix=None)
 
 
 def measured_findings(

@@ -104,9 +104,8 @@ def _measure(
         expected, gradients = probe(sample, seed)
 
     def figures(name: str) -> list[float]:
-        errors = meter.errors(name, run.result(), expected[name])
-        harm = _first_order(gradients[name], errors.local) if name in gradients else 0
-        return [*meter.energies(name, expected[name], errors), harm]
+        local, energies = meter.compare(name, run.result(), expected)
+        return [*energies, _first_order(gradients[name], local) if name in gradients else 0]
 
     weights = {n: np.square(g).sum(other_axes(g, channel_axis(body, n))) for n, g in gradients.items()}
     return np.array(list(imap(figures, meter.names))), weights

@@ -6,7 +6,10 @@ from heads import head, in_place
 from helpers import CORPUS, needs_corpus, parse
 
 from qsurgeon.commands.diagnose import diagnose
+from qsurgeon.demo_data import DETECTOR
+from qsurgeon.demo_data.shapes import draw
 from qsurgeon.diagnosis import stages
+from qsurgeon.diagnosis.findings import after_passes
 from qsurgeon.errors import CheckFailed
 from qsurgeon.graph.proto import to_proto
 
@@ -146,3 +149,16 @@ def test_real_decodes_without_data(case, place):
     first, *others = diagnose(CORPUS / "models" / f"{case}.onnx").alarms
     assert [finding.kind for finding in others] == ["coarse boxes"]
     assert first.alarm and first.place.startswith(place)
+
+
+def test_what_a_repair_clips_on_purpose_does_no_harm():
+    calib = np.stack([draw(seed).image.transpose(2, 0, 1) for seed in range(16)]) / 255
+    result = diagnose(DETECTOR, ["detach_decode", "equalize_channels", "clip_ranges"], calib=calib)
+    assert result.stages[-1].score > 98 and result.places[0].harm < 2 and not result.alarms
+
+
+def test_a_pass_that_has_run_is_not_offered_again():
+    result = diagnose(chain(wide_channel, 1), ["refit_weights"], calib=pictures())
+    assert result.findings[0].fix == "equalize_channels"
+    again = after_passes(result.findings[0], ["equalize_channels"])
+    assert again.fix is None and "has already run" in again.message and "Add" not in again.message
