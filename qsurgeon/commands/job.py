@@ -14,6 +14,7 @@ from qsurgeon.data.sources import Source as SampleSource
 from qsurgeon.data.sources import open_samples
 from qsurgeon.data.survey import survey
 from qsurgeon.graph.intake import intake
+from qsurgeon.graph.normalising import normalised_twice
 from qsurgeon.graph.reading import Source
 from qsurgeon.pipeline import Pipeline, Step
 from qsurgeon.recipe import Recipe, RecipeSource
@@ -128,7 +129,7 @@ def open_job(
         return None if data[key] is None else open_samples(data[key], taken.model.body, settings.input)
 
     calib, evaluation = opened("calib"), opened("eval") if score else None
-    warnings = survey(calib, evaluation) if calib else []
+    warnings = survey(calib, evaluation) + normalised_twice(taken.model.body, calib) if calib else []
     notes = []
     held_back = False
     if score and calib and not evaluation:

@@ -7,6 +7,7 @@ from math import prod
 import numpy as np
 
 from qsurgeon.data.extents import Extent, intervals, resolutions, sources
+from qsurgeon.data.samples import Samples
 from qsurgeon.errors import Refused
 from qsurgeon.graph.grids import fixed_grid, grid_owners
 from qsurgeon.graph.ir import Array, Graph, Shape, ints
@@ -73,7 +74,7 @@ def extremes(
         row = np.concatenate([values[pair[side]].ravel() for side in (0, 1) for pair in ends]).reshape(2, -1)
         # The reductions skip a NaN, but it spreads to the outputs.
         if not all(np.isfinite(array).all() for array in (row, *(values[name] for name in graph.outputs))):
-            _name_non_finite(graph, samples[index], index)
+            _name_non_finite(graph, samples, index)
         if watch:
             watch[1](index, values)
         row[0] *= -1
@@ -94,10 +95,12 @@ def extremes(
     }
 
 
-def _name_non_finite(graph: Graph, sample: Tensors, index: int) -> None:
-    for name, value in Session(graph, graph.activations(), optimize=False)(sample).items():
+def _name_non_finite(graph: Graph, samples: Sequence[Tensors], index: int) -> None:
+    for name, value in Session(graph, graph.activations(), optimize=False)(samples[index]).items():
         if not np.isfinite(value).all():
+            entry = Samples.of(samples).entries[index]
+            sample = f"'{entry.file}'" if entry.file else entry.position
             raise Refused(
-                f"Tensor '{name}' is not finite on calibration sample {index}, so it has no int8 scale. "
+                f"Tensor '{name}' is not finite on calibration sample {sample}, so it has no int8 scale. "
                 "Check that the samples are preprocessed as the model expects."
             )

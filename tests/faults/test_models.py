@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from helpers import parse
-from pictures import photo
+from pictures import photo, save
 
 import qsurgeon
 from qsurgeon.errors import Refused
@@ -140,11 +140,35 @@ def test_an_overflow_names_the_first_tensor_and_the_sample(recipe, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+def test_an_overflow_names_the_sample_as_the_user_counts_though_some_are_held_back():
+    proto = model(OVERFLOWING)
+    images = IMAGES / 1000
+    images[6] *= 1000
+    with pytest.raises(Refused, match=r"sample 6\b"):
+        qsurgeon.apply("none", proto, calib=images)
+
+
 @recipes
 def test_one_repeated_image_is_counted_and_gives_no_score(recipe):
     report = qsurgeon.apply(recipe, model("y = Conv(a, p)"), calib=IMAGES[[0] * 8]).report
     assert "1 distinct sample among 8" in report["warnings"][0]
     assert report["final"] is None
+
+
+def test_a_graph_that_normalises_gets_raw_pixels_and_a_mismatch_is_named(tmp_path):
+    for seed in range(4):
+        save(tmp_path / "images" / f"{seed}.png", photo(seed, 9, 11))
+    text = "g (float[1,3,9,11] x) => (float[] y) { d = Div(x, top) y = Conv(d, w) }"
+    proto = parse(text, top=scalar(255), w=(4, 3, 3, 3))
+
+    def warnings(**options):
+        return " ".join(qsurgeon.apply("none", proto, **options).report["warnings"])
+
+    with pytest.raises(Refused, match="does not say how"):
+        warnings(calib=tmp_path / "images")
+    assert "Preprocess both" in warnings(calib=(IMAGES + 1) / 2, eval=(IMAGES + 1) * 128)
+    assert "normalis" in warnings(calib=tmp_path / "images", input={"std": 255})
+    assert "normalis" not in warnings(calib=tmp_path / "images", input={"std": 1})
 
 
 def test_a_generator_gives_two_recipes_the_same_samples():
