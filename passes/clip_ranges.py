@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qsurgeon.data.subsets import spread
-from qsurgeon.fitting.clipping import best_range, pixel_range, union, with_joins
+from qsurgeon.fitting.clipping import best_range, pixel_range, union, completed
 from qsurgeon.fitting.sharing import joined
 from qsurgeon.fitting.survey import current_spreads
 from qsurgeon.graph.grids import grid_owners
@@ -43,7 +43,7 @@ class ClipRanges(Pass):
         for name, span in ranges.items():
             if name not in model.ranges or not np.allclose(model.ranges[name], span, rtol=1e-3):
                 outcome.matched.append(f"'{name}': {span.low:.3g}..{span.high:.3g}")
-        model.ranges = with_joins(body, ranges)
+        model.ranges = completed(body, ranges)
         return outcome
 
 

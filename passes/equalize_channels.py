@@ -12,7 +12,7 @@ import numpy as np
 
 from qsurgeon.fitting.balance import Balance
 from qsurgeon.fitting.channels import PINNED, Channels, trace
-from qsurgeon.fitting.clipping import with_joins
+from qsurgeon.fitting.clipping import completed
 from qsurgeon.fitting.latency import SCALED_GATE, total_time
 from qsurgeon.fitting.posing import pose
 from qsurgeon.fitting.rescaling import carry_offsets, costs_a_node, rescale, shiftable
@@ -74,7 +74,7 @@ class EqualizeChannels(Pass):
         nodes = len(body.nodes("Mul"))
         origins = rescale(model, channels, scales, offsets)
         spreads = _rescaled(body, channels, spreads, scales, origins)
-        model.ranges = with_joins(body, {name: spread.whole() for name, spread in spreads.items()})
+        model.ranges = completed(body, {name: spread.whole() for name, spread in spreads.items()})
         remember(context.cache, body, spreads, found.attention)
         for layer in channels.layers:
             if ((own := scales[channels.variables[layer.node.output]]) != 1).any():

@@ -6,12 +6,14 @@ import numpy as np
 
 from qsurgeon.data.statistics import fixed_ranges
 from qsurgeon.fitting.tails import ROUNDING, Spread
-from qsurgeon.graph.grids import grid_owners
-from qsurgeon.graph.ir import Array, Graph
+from qsurgeon.graph.grids import CLAMPING, Grid, fused_clamp, grid_owners
+from qsurgeon.graph.ir import Array, Graph, Node
 from qsurgeon.graph.model import Range
 
 CUTS = np.geomspace(1, 0.25, 48)
 """The fractions of each end of a range that are tried."""
+FEWEST_STEPS = 16
+"""Aligning a grid to a shift of fewer steps would widen it too much."""
 
 
 def best_range(spreads: Sequence[Spread]) -> Range:
@@ -34,14 +36,34 @@ def union(parts: Iterable[Range | Array]) -> Range:
     return Range(float(min(ends)), float(max(ends)))
 
 
-def with_joins(graph: Graph, ranges: Mapping[str, Range]) -> dict[str, Range]:
-    """The ranges of the rounded tensors, and those that follow for Concats and for fixed grids."""
+def completed(graph: Graph, ranges: Mapping[str, Range]) -> dict[str, Range]:
+    """The ranges of the rounded tensors, aligned, and those that follow for Concats and for fixed grids."""
     found, owners = {**ranges, **fixed_ranges(graph)}, grid_owners(graph, merge=False)
+    for node in graph.nodes("Add"):
+        found.update(_aligned(graph, node, found))
     for node in graph.nodes("Concat"):
         found[node.output] = union(
             graph.constants[n] if n in graph.constants else found[owners[n]] for n in node.inputs
         )
     return found
+
+
+def _aligned(graph: Graph, add: Node, ranges: Mapping[str, Range]) -> dict[str, Range]:
+    """Grids on which adding a constant rounds nothing.
+
+    HardSwish adds 0.5 between two grids of step 1/255. Every sum is then a tie, and runtimes break ties in
+    different ways.
+    """
+    source, constant = graph.with_constant(add) or ("", np.zeros(0))
+    names = source, (fused_clamp(graph, add) or add).output
+    if constant.size != 1 or not graph.producer(source, *CLAMPING) or not graph.sole_consumer(source):
+        return {}
+    shift = abs(constant.item())
+    steps = int(shift / max(Grid.spanning(ranges[name]).scale for name in names) + 1e-3)
+    if steps < FEWEST_STEPS:
+        return {}
+    tops = {name: int(np.clip(np.ceil(ranges[name].high * steps / shift - 1e-3), 0, 255)) for name in names}
+    return {name: Range((top - 255) * shift / steps, top * shift / steps) for name, top in tops.items()}
 
 
 def pixel_range(images: Sequence[Array], span: Range) -> Range | None:

@@ -56,6 +56,10 @@ def refit(
         # Idle BLAS threads spin and starve the workers, which only a large layer makes up for.
         with blas.limit(limits=WORKERS if weight.shape[2] > MANY_TAPS else 1):
             weight, bias, results[layer.node] = fit(weight, bias, rows, held, steps_of)
+        if grid:
+            # As the file will hold it. In a flat region, one value that rounds the other way is many.
+            step = _steps(layer, grid, per_channel, weight).astype(np.float64) * grid.scale
+            bias = np.rint(bias / step) * step
         layer.with_values(weight, bias.ravel()).store(student)
         student.prune()
     return results

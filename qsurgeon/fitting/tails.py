@@ -16,6 +16,7 @@ from qsurgeon.graph.model import Range
 
 ROUNDING = 1 / (12 * 255**2)
 """The variance of rounding on a grid that spans 1."""
+POWER = 7
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Tail:
             part.reshape(-1, 1) for part in (self.start, self.length, self.cap, weight)
         )
         beyond = limits - start
-        chance = np.exp(np.minimum(-beyond / (length + 1e-30), 20))
+        chance = np.maximum(1 + beyond / (POWER * length + 1e-30), 0.1) ** (2 - POWER)
         # Inside `start` nothing is known of how many values there are, so cutting there is made dear.
         overshoot = 2 * length**2 * chance + 1e3 * np.minimum(beyond, 0) ** 2
         # Saturated values have no gradient to warn of what a tighter limit would do to them.
@@ -70,7 +71,8 @@ class Tail:
         `exposure` is the harm of a unit of `excess`, relative to a unit of error in every element.
         """
         ratio = exposure * self.length / (ROUNDING * (span + 3 * self.length) + 1e-30)
-        return np.minimum(self.start + self.length * np.log(np.maximum(ratio, 1)), self.cap)
+        lengths = POWER * (np.maximum(ratio, 1) ** (1 / (POWER - 1)) - 1)
+        return np.minimum(self.start + self.length * lengths, self.cap)
 
 
 @dataclass(frozen=True)
