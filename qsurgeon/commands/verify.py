@@ -1,7 +1,7 @@
 """`qsurgeon verify`: compare two models of any kind, or check one .tflite against itself."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from os import PathLike
 from pathlib import Path
@@ -15,11 +15,12 @@ from qsurgeon.commands.job import Options, input_files
 from qsurgeon.commands.result import Result
 from qsurgeon.data.sources import open_samples
 from qsurgeon.data.subsets import spread
-from qsurgeon.diagnosis.differences import OutputDifference, compare_outputs
+from qsurgeon.diagnosis.differences import OutputDifference, error_sums, output_differences
 from qsurgeon.diagnosis.kernels import OperatorCheck, check_operators
 from qsurgeon.diagnosis.pairing import LAYOUTS, match
 from qsurgeon.diagnosis.subjects import Subject, is_tflite, open_subject
 from qsurgeon.errors import Refused
+from qsurgeon.graph.ir import Array
 from qsurgeon.graph.reading import Source
 from qsurgeon.graph.runtime import Tensors, noise
 from qsurgeon.recipe import RecipeSource, Settings
@@ -186,9 +187,16 @@ def _compare(
     lead = b if a.foreign and not b.foreign else a
     samples, notes = _samples(lead, settings, data)
     first, second = matching.runners(like_first=lead is a)
-    judge = Judge(first, samples, settings.task, data["labels"])
-    differences = compare_outputs(matching, first, second, samples)
-    scores = judge.float_score.value, judge.score(second).value
+    found: dict[int, tuple[Array, Tensors]] = {}
+
+    def watch(index: int, expected: Tensors, measure: Callable[[Tensors], Tensors]) -> None:
+        actual = second(samples[index])
+        found[index] = error_sums(matching, expected, actual, index), measure(actual)
+
+    judge = Judge(first, samples, settings.task, data["labels"], watch)
+    sums, records = zip(*(found[index] for index in range(len(samples))), strict=True)
+    differences = output_differences(matching, sums)
+    scores = judge.float_score.value, judge.total(records).value
     warnings = [f"The output '{name}' has no partner, and is not compared." for name in matching.unpaired]
     return Agreement(
         a.name, b.name, len(samples), judge.metric, scores, differences, settings.max_drop, notes,

@@ -9,9 +9,6 @@ from qsurgeon.diagnosis.pairing import Matching
 from qsurgeon.errors import Refused
 from qsurgeon.graph.ir import Array
 from qsurgeon.graph.runtime import Tensors
-from qsurgeon.parallel import imap
-from qsurgeon.progress import track
-from qsurgeon.scoring.judge import Runner
 
 
 @dataclass(frozen=True)
@@ -34,27 +31,24 @@ class OutputDifference:
     """On how many samples the shapes differed, as after NMS. Those are left out of the other figures."""
 
 
-def compare_outputs(
-    matching: Matching,
-    run_first: Runner,
-    run_second: Runner,
-    samples: Sequence[Tensors],
-) -> list[OutputDifference]:
-    """The runners are those of `matching.runners`."""
-    first, second, pairs = matching.first, matching.second, matching.outputs
-    steps = [max(first.steps.get(pair.first, 0), second.steps.get(pair.second, 0)) for pair in pairs]
+def error_sums(matching: Matching, expected: Tensors, actual: Tensors, index: int) -> Array:
+    """A row for each output, from what `matching.runners` gave on one sample."""
+    for subject, outputs in ((matching.first, expected), (matching.second, actual)):
+        if bad := [name for name, values in outputs.items() if not np.isfinite(values).all()]:
+            raise Refused(f"Output '{bad[0]}' of '{subject.name}' is not finite on sample {index}.")
+    return np.array(list(map(_sums, expected.values(), actual.values(), _steps(matching))))
 
-    def measure(index: int) -> Array:
-        sample = samples[index]
-        sides = run_first(sample), run_second(sample)
-        for subject, outputs in zip((first, second), sides, strict=True):
-            if bad := [name for name, values in outputs.items() if not np.isfinite(values).all()]:
-                raise Refused(f"Output '{bad[0]}' of '{subject.name}' is not finite on sample {index}.")
-        return np.array(list(map(_sums, sides[0].values(), sides[1].values(), steps)))
 
-    found = np.array(list(track(imap(measure, range(len(samples))), "Comparing", len(samples))))
+def _steps(matching: Matching) -> list[float]:
+    first, second = matching.first.steps, matching.second.steps
+    return [max(first.get(pair.first, 0), second.get(pair.second, 0)) for pair in matching.outputs]
+
+
+def output_differences(matching: Matching, sums: Sequence[Array]) -> list[OutputDifference]:
+    """From the `error_sums` of all samples."""
+    found = np.array(sums)
     differences = []
-    for index, (pair, step) in enumerate(zip(pairs, steps, strict=True)):
+    for index, (pair, step) in enumerate(zip(matching.outputs, _steps(matching), strict=True)):
         worst = float(found[:, index, 0].max())
         count, absolute, square, signal, beyond, mismatches = found[:, index, 1:].sum(0).tolist()
         count = max(count, 1)

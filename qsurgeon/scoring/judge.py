@@ -27,6 +27,8 @@ from qsurgeon.scoring.tasks import TaskSpec
 
 Runner = Callable[[Tensors], Tensors]
 """Gives the original model's outputs, and may be called from several threads."""
+Watch = Callable[[int, Tensors, Callable[[Tensors], Tensors]], None]
+"""Is shown a sample's index, its float outputs, and the function that makes a record of other outputs."""
 
 EXAMPLES = 8
 NAMES = {"detection": "mAP", "pose": "keypoint AP", "classification": "top-1", "segmentation": "mIoU"}
@@ -62,8 +64,9 @@ class Judge:
         samples: Sequence[Tensors],
         task: TaskSpec | None = None,
         labels: str | Path | None = None,
+        watch: Watch | None = None,
     ) -> None:
-        self.samples = Samples.of(samples)
+        self.samples, self._watch = Samples.of(samples), watch
         self.warnings: list[str] = []
         if not self.samples:
             raise Refused("There are no samples to score on. Give some with --eval.")
@@ -166,7 +169,13 @@ class Judge:
         def run(index: int) -> tuple[Tensors, Tensors]:
             outputs = examples.get(index) or reference(self.samples[index])
             truth = known.truth(index) if known else self._metric.expect(outputs)
-            return truth, self._metric.measure(outputs, truth, self.samples.entries[index].position)
+
+            def measure(found: Tensors) -> Tensors:
+                return self._metric.measure(found, truth, self.samples.entries[index].position)
+
+            if self._watch:
+                self._watch(index, outputs, measure)
+            return truth, measure(outputs)
 
         self._truths, records, count = Spool(), [], len(self.samples)
         state = hashlib.sha256(f"{self.metric} {self.task!r} {self.samples.digest}".encode())

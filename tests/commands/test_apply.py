@@ -243,7 +243,7 @@ def test_the_input_is_never_overwritten_and_a_bad_model_leaves_the_folder_whole(
 
 
 def test_a_mistyped_keyword_is_refused():
-    with pytest.raises(Refused, match=re.escape("no key 'input_shap'")):
+    with pytest.raises(Refused, match=re.escape("no option 'input_shap'")):
         qsurgeon.apply([], MODEL, input_shap="1,3,8,8")
 
 
