@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from qsurgeon.changes import check_outputs, unchanged_tensors
 from qsurgeon.data.statistics import calibrate
@@ -47,6 +47,16 @@ class Step:
     """The tensors that hold what they held in the parent; found when first needed."""
 
 
+class _Key(NamedTuple):
+    """All that a step depends on."""
+
+    parent: Step
+    kind: type[Pass]
+    options: str
+    per_channel: bool
+    skipped: str | None
+
+
 class Pipeline:
     def __init__(
         self,
@@ -63,7 +73,7 @@ class Pipeline:
         self.notes = [*intake.notes, *prepare(model)]
         self.baseline = Step(model)
         self.probe = samples[0] if len(samples) else noise(model.body)
-        self._steps: dict[tuple[Any, ...], Step] = {}
+        self._steps: dict[_Key, Step] = {}
         self._cache: dict[str, Any] = {}
 
     @cached_property
@@ -91,19 +101,34 @@ class Pipeline:
 
     def extend(self, parent: Step, rewrite: Pass, format: str | None = None) -> Step:
         """The model after one more pass."""
-        format = format or self.format
-        per_channel = format != "int8-per-tensor"
-        skipped = NO_DATA if rewrite.needs_data and not len(self.samples) else None
-        if rewrite.name in TUNING and INTEGER_FORMATS.get(format) != 8:
-            skipped = f"it serves 8-bit activations, which the {format} format does not have"
-        key = parent, type(rewrite), repr(vars(rewrite)), per_channel, skipped
+        key = self._key(parent, rewrite, format or self.format)
         if key not in self._steps:
             self._steps[key] = (
-                Step(parent.model, rewrite, parent=parent, teacher=parent.teacher, skipped=skipped)
-                if skipped
-                else self._run(parent, rewrite, per_channel)
+                Step(parent.model, rewrite, parent=parent, teacher=parent.teacher, skipped=key.skipped)
+                if key.skipped
+                else self._run(parent, rewrite, key.per_channel)
             )
         return self._steps[key]
+
+    def outcome(self, passes: Iterable[Pass]) -> Step:
+        """The last step that changes anything. Recipes that differ by an idle pass thus share all work."""
+        step = self.baseline
+        for rewrite in self.with_target(passes):
+            after = self.extend(step, rewrite)
+            step = after if after.changed else step
+        return step
+
+    def keep_only(self, recipes: Iterable[Iterable[Pass]]) -> None:
+        """Free the models that the `outcome` of none of these recipes begins with."""
+        kept = {}
+        for passes in recipes:
+            step = self.baseline
+            for rewrite in self.with_target(passes):
+                if (key := self._key(step, rewrite, self.format)) not in self._steps:
+                    break
+                after = kept[key] = self._steps[key]
+                step = after if after.changed else step
+        self._steps = kept
 
     def calibrated(self, step: Step) -> Model:
         """The step's model with a range for every tensor. Only those not known yet are observed."""
@@ -124,6 +149,12 @@ class Pipeline:
             if checked:
                 checked.result()
         return convert(model, format=format, io=self.io, target=self.target)
+
+    def _key(self, parent: Step, rewrite: Pass, format: str) -> _Key:
+        skipped = NO_DATA if rewrite.needs_data and not len(self.samples) else None
+        if rewrite.name in TUNING and INTEGER_FORMATS.get(format) != 8:
+            skipped = f"it serves 8-bit activations, which the {format} format does not have"
+        return _Key(parent, type(rewrite), repr(vars(rewrite)), format != "int8-per-tensor", skipped)
 
     def _run(self, parent: Step, rewrite: Pass, per_channel: bool) -> Step:
         culprit, start = f"The pass {rewrite.name}", time.perf_counter()

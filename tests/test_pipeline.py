@@ -1,3 +1,4 @@
+import weakref
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -178,3 +179,12 @@ def test_a_variant_of_the_head_needs_no_second_run_over_the_samples(observed, re
     step = pipeline.rewrite([rewrite])[-1]
     pipeline.convert(step)
     assert step.outcome.matched and len(observed) == 1
+
+
+def test_models_that_no_later_recipe_begins_with_are_freed():
+    pipeline, idle = pipeline_for(), Edit(lambda model, context: None)
+    shared, last = (weakref.ref(step) for step in pipeline.rewrite([Scale(), Scale(2, 0.5)])[1:])
+    pipeline.outcome([idle])
+    pipeline.keep_only([[idle, Scale(), Scale(8, 0.125)]])
+    assert last() is None
+    assert pipeline.outcome([idle, Scale()]) is shared()

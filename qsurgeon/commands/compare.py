@@ -120,7 +120,7 @@ def compare(
         judge, first = judge_of(job), job.pipeline
         pipelines = {(first.format, first.io, first.target): first}
         variants = []
-        for name, recipe in zip(names, loaded, strict=True):
+        for index, (name, recipe) in enumerate(zip(names, loaded, strict=True)):
             format, io, target = key = recipe.settings.format, recipe.settings.io, recipe.settings.target
             if key not in pipelines:
                 pipelines[key] = Pipeline(first.intake, first.samples, format=format, io=io, target=target)
@@ -128,6 +128,7 @@ def compare(
                 variants.append(sweep.measure(name, recipe.passes, pipelines[key], judge))
             except QsurgeonError as error:
                 raise type(error)(f"Recipe '{name}': {error}") from error
+            pipelines[key].keep_only(later.passes for later in loaded[index + 1 :])
         result = Comparison(job, variants)
         if output is not None:
             result.save(output)

@@ -90,6 +90,7 @@ class Climb:
                 self._try(edit if base == "default" or waiting[0] in extra else f"{base}, {edit}", passes)
             except QsurgeonError as error:
                 self.notes.append(f"The trial '{edit}' has no score. {error}")
+            self.pipeline.keep_only([self.best.variant.passes])
 
     def within(self, trial: Trial) -> bool:
         return self.max_drop is not None and trial.drop <= self.max_drop
@@ -211,6 +212,7 @@ def search(
         job = open_job(model, recipe, **options)
         climb = Climb.of(job, sweep)
         climb.run(job.recipe, deadline)
+        climb.pipeline.keep_only([])
         job.notes += climb.notes
         default, best = climb.trials[0].variant, climb.best.variant
         finalists = [default] if best is default else [default, best]

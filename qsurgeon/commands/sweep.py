@@ -87,10 +87,7 @@ class Sweep:
     def _run(
         self, name: str, passes: Sequence[Pass], pipeline: Pipeline, judge: Judge
     ) -> tuple[str, Measurement]:
-        step = pipeline.baseline
-        for rewrite in pipeline.with_target(passes):
-            after = pipeline.extend(step, rewrite)
-            step = after if after.changed else step  # so recipes that differ by an idle pass share all work
+        step = pipeline.outcome(passes)
         file = Converted.of(pipeline.convert(step, check=True), step.model)
         if known := self._by_file.get((judge, file.digest)):
             return file.digest, known
