@@ -21,6 +21,7 @@ class Run(NamedTuple):
     seconds: float
     megabytes: float
     """Peak resident memory."""
+    said: str
 
 
 def arguments(description: str | None) -> argparse.ArgumentParser:
@@ -42,7 +43,7 @@ def python(*words: object) -> Run:
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise ChildProcessError(said[-2000:])
-    return Run(time.perf_counter() - start, usage.ru_maxrss / 1024)
+    return Run(time.perf_counter() - start, usage.ru_maxrss / 1024, said)
 
 
 def row(*cells: object) -> None:
@@ -69,13 +70,14 @@ class Case:
         self.path, self.shape, self.metric = self._case.path, self._case.shape, self._case.spec["metric"]
 
     def calibration(self, count: int = 128) -> Path:
-        """A .npy of the first `count` calibration samples, repeated if there are fewer."""
+        """A .npy of `count` calibration samples. When they run out, they come again, shifted by a pixel."""
         path, images = self.scratch / "calib.npy", sorted((self._case.data / "calib").iterdir())
         with path.open("wb") as file:
             layout = {"descr": "<f4", "fortran_order": False, "shape": (count, *self.shape[1:])}
             np.lib.format.write_array_header_1_0(file, layout)
             for index in range(count):
-                file.write(self._case.load(images[index % len(images)])[0].tobytes())
+                turn, place = divmod(index, len(images))
+                file.write(np.roll(self._case.load(images[place])[0], turn, axis=2).tobytes())
         return path
 
     def apply(self, recipe: str | Path, calib: Path, *flags: str) -> Run:

@@ -1,6 +1,6 @@
 """How long qsurgeon takes and how much memory it needs.
 
-    python benchmarks/speed.py CORPUS [--cases ...] [--parts stock variants scoring memory commands]
+    python benchmarks/speed.py CORPUS [--cases ...] [--parts stock variants scoring memory]
 
 Commands are timed as whole processes, so install with bytecode compiled.
 """
@@ -11,14 +11,18 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ai_edge_litert.interpreter import Interpreter
-from corpus import Case, arguments, header, python, row
+from corpus import Case, arguments, header, row
 
 from qsurgeon.commands.job import open_job
 from qsurgeon.parallel import WORKERS, imap
 from qsurgeon.passes import find
+from qsurgeon.recipe import load_recipe
 from qsurgeon.tflite.run import deployed
 
-VARIANTS = ("detach_decode", "decompose_pools", "fold_focus", "split_concat", "normalize_boxes")
+VARIANTS = (
+    "detach_decode", "split_concat", "normalize_boxes", "decompose_pools", "fold_focus", "fold_shuffles",
+    "densify_depthwise",
+)  # fmt: skip
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -41,9 +45,14 @@ def variants(case: Case) -> list[str]:
     """Each pass and its conversion, once the baseline has been converted."""
     pipeline = open_job(case.path, score=False, calib=case.calibration(), input_shape=case.shape).pipeline
     pipeline.convert(pipeline.baseline)
-    return [
-        f"{timed(lambda n=n: pipeline.convert(pipeline.rewrite([find(n)()])[-1])):.2f} s" for n in VARIANTS
+    passes = [find(name)() for name in VARIANTS]
+    seconds = [timed(lambda p=p: pipeline.convert(pipeline.outcome([p]))) for p in passes]
+    # A pass that matches nothing makes no variant.
+    cells = [
+        f"{t:.2f} s" if pipeline.outcome([p]).rewrite else "" for p, t in zip(passes, seconds, strict=True)
     ]
+    repaired = pipeline.outcome(load_recipe("default").passes)
+    return [*cells, f"{timed(lambda: pipeline.convert(repaired)):.2f} s"]
 
 
 def scoring(case: Case) -> list[str]:
@@ -72,25 +81,11 @@ def memory(case: Case) -> list[str]:
     return [f"{run.megabytes:.0f} MB, {run.seconds:.0f} s" for run in runs]
 
 
-def commands(case: Case) -> list[str]:
-    shape = ["--input-shape", ",".join(map(str, case.shape))]
-    calib, out = case.calibration(), case.scratch
-    case.apply("none", calib)
-    lines = [
-        ["--help"],
-        ["init", case.path, *shape, "-o", out / "recipe.yaml"],
-        ["diagnose", case.path, *shape, "--calib", calib, "-o", out / "diagnosis"],
-        ["verify", case.path, case.output, *shape, "--calib", calib, "-o", out / "verified"],
-    ]
-    return [f"{python('-m', 'qsurgeon', *line).seconds:.2f} s" for line in lines]
-
-
 PARTS = {
     stock: ("Stock route", "`none`", "`default`"),
-    variants: VARIANTS,
+    variants: (*(f"`{name}`" for name in VARIANTS), "Conversion after `default`"),
     scoring: ("Metric", "Scoring / bare inference"),
     memory: ("128 samples", "1,280 samples"),
-    commands: ("`--help`", "`init`", "`diagnose`", "`verify`"),
 }
 
 
