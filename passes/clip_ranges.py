@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qsurgeon.data.subsets import spread
-from qsurgeon.fitting.clipping import best_range, pixel_range, union, completed
+from qsurgeon.fitting.clipping import best_range, completed, pixel_range, union
 from qsurgeon.fitting.sharing import joined
 from qsurgeon.fitting.survey import current_spreads
 from qsurgeon.graph.grids import grid_owners

@@ -77,7 +77,12 @@ class Attention:
         marks = (np.arange(count) + random.random(count)) / count
         if where is None:
             return (marks * np.prod(grid)).astype(np.intp)
-        return _proportional(np.tile(cv2.resize(where, grid[:0:-1]).ravel(), grid[0]), marks)
+        cells = np.divmod(_proportional(where.ravel(), marks), SIDE)
+        inside = random.random((2, count))
+        row, column = (
+            ((cells[axis] + inside[axis]) * grid[axis + 1]).astype(np.intp) // SIDE for axis in (0, 1)
+        )
+        return (random.integers(grid[0], size=count) * grid[1] + row) * grid[2] + column
 
 
 def _proportional(weights: Array, marks: Array) -> Array:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.linalg import cho_solve
+from scipy.linalg import cho_solve, cholesky
 
 from qsurgeon.graph.ir import Array
 
@@ -86,6 +86,8 @@ def _factor(centred: Array) -> tuple[Array, Array]:
     # With few rows for each tap, the covariance is mostly chance.
     damping = DAMPING + 0.3 * taps / count
     power += damping * (power + 0.1 * power.mean(1, keepdims=True)) + 1e-12
+    if len(gram) == 1:  # NumPy would factor it in double precision
+        return order, cholesky(gram[0].take(order[0], 0).take(order[0], 1).T, check_finite=False).T[None]
     gram = gram[np.arange(len(gram))[:, None, None], order[:, :, None], order[:, None, :]]
     return order, np.linalg.cholesky(gram)
 
