@@ -7,7 +7,7 @@ import numpy as np
 from qsurgeon.data.statistics import fixed_ranges
 from qsurgeon.fitting.tails import ROUNDING, Spread
 from qsurgeon.graph.grids import CLAMPING, Grid, fused_clamp, grid_owners
-from qsurgeon.graph.ir import Array, Graph, Node
+from qsurgeon.graph.ir import Array, Graph
 from qsurgeon.graph.model import Range
 
 CUTS = np.geomspace(1, 0.25, 48)
@@ -38,32 +38,33 @@ def union(parts: Iterable[Range | Array]) -> Range:
 
 def completed(graph: Graph, ranges: Mapping[str, Range]) -> dict[str, Range]:
     """The ranges of the rounded tensors, aligned, and those that follow for Concats and for fixed grids."""
-    found, owners = {**ranges, **fixed_ranges(graph)}, grid_owners(graph, merge=False)
-    for node in graph.nodes("Add"):
-        found.update(_aligned(graph, node, found))
-    for node in graph.nodes("Concat"):
-        found[node.output] = union(
-            graph.constants[n] if n in graph.constants else found[owners[n]] for n in node.inputs
-        )
+    found = {**ranges, **fixed_ranges(graph)}
+    own, shared = grid_owners(graph, merge=False), grid_owners(graph)
+    for node in graph.nodes("Add", "Concat"):
+        if node.op == "Concat":
+            found[node.output] = union(
+                graph.constants[n] if n in graph.constants else found[own[n]] for n in node.inputs
+            )
+        elif pair := graph.with_constant(node):
+            # HardSwish adds 0.5 between grids of step 1/255: always a tie, which runtimes break differently.
+            source, constant = pair
+            if constant.size == 1 and graph.producer(source, *CLAMPING) and graph.sole_consumer(source):
+                _align(found, [source, (fused_clamp(graph, node) or node).output], constant.item())
+    for node in graph.nodes("ReduceMean"):
+        # LiteRT's own kernel rounds the input's zero point to the output's grid, which biases every mean.
+        grid = Grid.spanning(found[shared[node.inputs[0]]])
+        _align(found, [node.output], grid.zero * grid.scale)
     return found
 
 
-def _aligned(graph: Graph, add: Node, ranges: Mapping[str, Range]) -> dict[str, Range]:
-    """Grids on which adding a constant rounds nothing.
-
-    HardSwish adds 0.5 between two grids of step 1/255. Every sum is then a tie, and runtimes break ties in
-    different ways.
-    """
-    source, constant = graph.with_constant(add) or ("", np.zeros(0))
-    names = source, (fused_clamp(graph, add) or add).output
-    if constant.size != 1 or not graph.producer(source, *CLAMPING) or not graph.sole_consumer(source):
-        return {}
-    shift = abs(constant.item())
-    steps = int(shift / max(Grid.spanning(ranges[name]).scale for name in names) + 1e-3)
-    if steps < FEWEST_STEPS:
-        return {}
-    tops = {name: int(np.clip(np.ceil(ranges[name].high * steps / shift - 1e-3), 0, 255)) for name in names}
-    return {name: Range((top - 255) * shift / steps, top * shift / steps) for name, top in tops.items()}
+def _align(ranges: dict[str, Range], names: list[str], shift: float) -> None:
+    """Widen the ranges a little, to one step of which `shift` is a whole number."""
+    count = int(abs(shift) / max(Grid.spanning(ranges[name]).scale for name in names) + 1e-3)
+    if count >= FEWEST_STEPS:
+        step = abs(shift) / count
+        for name in names:
+            top = int(np.clip(np.ceil(ranges[name].high / step - 1e-3), 0, 255))
+            ranges[name] = Range((top - 255) * step, top * step)
 
 
 def pixel_range(images: Sequence[Array], span: Range) -> Range | None:
