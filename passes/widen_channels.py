@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from qsurgeon.data.statistics import calibrate
-from qsurgeon.fitting.latency import equalizing_time, total_time
+from qsurgeon.fitting.latency import equalizing_time, node_times, total_time
 from qsurgeon.fitting.survey import current_spreads
-from qsurgeon.fitting.widening import FIXED, dense, repeat, strand_times, strands
+from qsurgeon.fitting.widening import FIXED, dense, repeat, strand_costs, strands
 from qsurgeon.graph.grids import assign_grids, fused_clamp
 from qsurgeon.graph.ir import Array, Graph
+from qsurgeon.graph.layers import layers
 from qsurgeon.graph.model import Model
 from qsurgeon.graph.ops import is_depthwise
 from qsurgeon.passes.base import Context, Outcome, Pass
@@ -20,6 +21,7 @@ from qsurgeon.passes.base import Context, Outcome, Pass
 # Kernels work on this many channels at once, so fewer cost as much.
 DENSE_TILE, DEPTHWISE_TILE = 8, 16
 MOST_COPIES = 8
+SIZE_PRICE = 0.5  # late layers take little time but most of the file, so their copies are priced by size
 LEAST_GAIN = 0.03  # harm removed per unit of added latency: a healthy model is left as it is
 
 
@@ -64,9 +66,12 @@ class WidenChannels(Pass):
                 noise = spread.sensitivity.ravel() * grids[name].scale ** 2 / 12
                 np.add.at(harm[int(name in sources.values())], ids[name], noise)
         spent = equalizing_time(body)
-        total = total_time(body) - spent
-        times = strand_times(body, ids, count) / max(total, 1)
-        copies = _allocate(_bundles(body, ids), harm, times, self.latency - spent / max(total, 1))
+        total = max(total_time(body) - spent, 1)
+        times = strand_costs(body, ids, count, node_times(body)) / total
+        weights = {layer.node: layer.weight.size for layer in layers(body)}
+        sizes = strand_costs(body, ids, count, weights) / max(sum(weights.values()), 1)
+        costs = np.maximum(times, SIZE_PRICE * sizes)
+        copies = _allocate(_bundles(body, ids), harm, costs, self.latency - spent / total)
         outcome = Outcome()
         for node in sources:
             if extra := (copies[ids[node.output]] - 1).sum():
@@ -78,7 +83,8 @@ class WidenChannels(Pass):
         repeat(model, ids, copies, {node.output: grids[name].scale for node, name in sources.items()})
         outcome.notes.append(
             f"By estimate, this removes {1 - _harm(harm, copies).sum() / harm.sum():.0%} of the activations' "
-            f"squared error for {np.dot(copies - 1, times):.0%} more latency."
+            f"squared error for {np.dot(copies - 1, times):.0%} more latency and "
+            f"{np.dot(copies - 1, sizes):.0%} more weights."
         )
         return outcome
 

@@ -24,7 +24,7 @@ from qsurgeon.graph.runtime import Tensors
 PROBING_TIME = 4e8  # in the units of `latency`, so that a small model gets more probes
 FEWEST_PROBES, MOST_PROBES = 12, 48
 FEW_POSITIONS = 16  # with fewer in a sample, a head channel's own range is a poor guess at its next value
-RARITY = 0.3  # a metric loses at most the one sample, so a rare large error counts for less than its square
+RARITY = 0.15  # a metric loses at most the one sample, so a rare large error counts for less than its square
 IDLE_MARGIN, LEAST_SHARE = 1.8, 0.1  # a first-order view of clipping is trusted only so far
 
 

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from qsurgeon.fitting.latency import node_times
 from qsurgeon.fitting.sharing import Partition
 from qsurgeon.graph.elements import slices
 from qsurgeon.graph.ir import Array, Graph, Node, Operand, ints
@@ -113,14 +112,14 @@ def _keeps_channels(graph: Graph, node: Node) -> bool:
     return node.op in (*POOLS, "Reshape") or (is_depthwise(graph, node) and Layer.of(graph, node) is not None)
 
 
-def strand_times(graph: Graph, ids: Mapping[str, Array], count: int) -> Array:
-    """The time that one more copy of each strand adds."""
-    times = np.zeros(count)
-    for node, time in node_times(graph).items():
+def strand_costs(graph: Graph, ids: Mapping[str, Array], count: int, costs: Mapping[Node, float]) -> Array:
+    """What one more copy of each strand adds, given what each node costs in time or in weights."""
+    added = np.zeros(count)
+    for node, cost in costs.items():
         for name in (node.output, node.inputs[0]) if dense(graph, node) else (node.output,):
             if name in ids:
-                np.add.at(times, ids[name], time / len(ids[name]))
-    return times
+                np.add.at(added, ids[name], cost / len(ids[name]))
+    return added
 
 
 def repeat(model: Model, ids: Mapping[str, Array], copies: Array, steps: Mapping[str, float]) -> None:
