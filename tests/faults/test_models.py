@@ -26,6 +26,7 @@ CONSTANTS = {
     "doubled": (8, 1, 3, 3),
     "faint": np.full((8, 8, 1, 1), 1e-7),
     "strong": np.full((8, 8, 1, 1), 30.0),
+    "mask": np.triu(np.full((7, 7), -1e9), 1),
     "two": scalar(2),
     "far": scalar(-5),
     "lowest": scalar(np.finfo(np.float32).min),
@@ -52,6 +53,8 @@ GRAPHS = {
     "shuffle": """g = Reshape(a, groups) t = Transpose<perm=[0,2,1,3,4]>(g) s = Reshape(t, image)
         y = Conv(s, p)""",
     "div and pow": "d = Div(a, two) s = Pow(d, two) y = Conv(s, p)",
+    "masked attention": """t = Transpose<perm=[0,1,3,2]>(a) q = MatMul(a, t) m = Add(q, mask)
+        n = Softmax(m) v = MatMul(n, a) y = Conv(v, p)""",
     "faint output": "y = Conv(a, faint)",
     "unlike sum": "u = Conv(a, faint) v = Conv(a, strong) s = Add(u, v) y = Conv(s, p)",
 }

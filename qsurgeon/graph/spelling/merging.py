@@ -13,6 +13,8 @@ from qsurgeon.graph.spelling.arithmetic import hard_sigmoid
 
 NEVER_WINS = -1e4
 """Exporters write this, -1e9 or the lowest float where they mean minus infinity."""
+MASKED = -40.0
+"""Enough to take a logit out of a Softmax, and near enough to leave steps for the others."""
 
 
 def _bypass(graph: Graph, node: Node, source: str | None = None) -> None:
@@ -163,7 +165,7 @@ def _pad(graph: Graph, node: Node) -> None:
     x = node.inputs[0]
     if graph.variables(node) != [x] or not (fill := pad_fill(graph, node)) or not np.isfinite(fill):
         return
-    if fill <= NEVER_WINS and _only_pooled(graph, node.output):
+    if fill <= NEVER_WINS and _only_read_by(graph, node.output, "MaxPool"):
         graph.update(node, {2: scalar(-np.inf)})
     elif (grid := _fixed_grid_of(graph, x)) and not grid.span.low <= fill <= grid.span.high + grid.scale:
         shifted = graph.add("Add", [x, scalar(-fill)], f"{node.output}/shifted")
@@ -171,11 +173,22 @@ def _pad(graph: Graph, node: Node) -> None:
         graph.define(node.output, "Add", [graph.add("Pad", inputs, f"{node.output}/padded"), scalar(fill)])
 
 
-def _only_pooled(graph: Graph, tensor: str) -> bool:
+def _only_read_by(graph: Graph, tensor: str, op: str) -> bool:
     while move := graph.sole_consumer(tensor, "Reshape", "Transpose"):
         tensor = move.output
-    pools = all(user.op == "MaxPool" for user in graph.consumers(tensor))
-    return pools and tensor not in graph.outputs and graph.types[tensor].dtype == np.float32
+    alone = all(user.op == op for user in graph.consumers(tensor))
+    return alone and tensor not in graph.outputs and graph.types[tensor].dtype == np.float32
+
+
+def _softmax(graph: Graph, node: Node) -> None:
+    """A constant mask must not stretch the grid of the logits that it is added to."""
+    move = graph.producer(node.inputs[0], "Reshape")
+    add = graph.producer((move or node).inputs[0], "Add")
+    if add and (pair := graph.with_constant(add)) and _only_read_by(graph, add.output, "Softmax"):
+        masked = pair[1] <= NEVER_WINS
+        rows = np.broadcast_to(masked, graph.shape(add.output)).reshape(graph.shape(node.output))
+        if masked.any() and not rows.all(node.attrs["axis"]).any():
+            graph.define(add.output, "Add", [pair[0], np.where(masked, MASKED, pair[1])])
 
 
 def _fixed_grid_of(graph: Graph, tensor: str) -> Grid | None:
@@ -198,5 +211,6 @@ RULES = {
     "Pad": _pad,
     "Reshape": _reshape,
     "Slice": _slice,
+    "Softmax": _softmax,
     "Transpose": _transpose,
 }
