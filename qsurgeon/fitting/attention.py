@@ -34,7 +34,7 @@ def glance(heads: list[Head], values: Tensors) -> Glance:
         cost = np.einsum("nchw,c->hw", costs[name], values[name].var((0, 2, 3)))
         total += cv2.resize(cost, (SIDE, SIDE), interpolation=cv2.INTER_AREA) * cost.size
     total = np.sqrt(cv2.GaussianBlur(total, (0, 0), BLUR))
-    return stake, EVEN_SHARE + (1 - EVEN_SHARE) * total / total.mean()
+    return stake, (EVEN_SHARE + (1 - EVEN_SHARE) * total / total.mean()).astype(np.float16)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,9 @@
 
 A channel's peak exceeds its observed maximum on about one new sample in `n + 1`, and a network has
 thousands of channels, so some clip on every sample. The largest peaks seen are therefore taken as the
-start of an exponential tail, which prices any limit, inside or beyond what was observed.
+start of a tail, which prices any limit, inside or beyond what was observed. It falls as a power, not
+exponentially: its length is known from a few peaks only, and a late channel may answer to a class that
+calibration lacked.
 """
 
 from __future__ import annotations
@@ -17,6 +19,7 @@ from qsurgeon.graph.model import Range
 ROUNDING = 1 / (12 * 255**2)
 """The variance of rounding on a grid that spans 1."""
 POWER = 7
+"""The chance of passing `start` by `d` is `(1 + d / (POWER * length)) ** -POWER`."""
 
 
 @dataclass(frozen=True)

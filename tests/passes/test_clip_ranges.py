@@ -1,13 +1,15 @@
 import numpy as np
 import pytest
-from helpers import load
+from helpers import load, samples_for
 from hypothesis import given
 from networks import after, chains, int8_error, network
 
 from qsurgeon.graph.grids import assign_grids
+from qsurgeon.graph.runtime import Session
 from qsurgeon.passes import ClipRanges, Context
 from qsurgeon.tflite.convert import convert
-from qsurgeon.tflite.run import operator_counts
+from qsurgeon.tflite.inner import Trace
+from qsurgeon.tflite.run import TfliteRunner, operator_counts
 
 
 @given(chains)
@@ -53,3 +55,22 @@ def test_like_inputs_of_a_concat_get_one_range_and_need_no_requantizing():
     model, _ = after(network(["pointwise", "concat"], unevenness=1), ClipRanges())
     assert model.ranges["t0"] == model.ranges["t1c"]
     assert "QUANTIZE" not in operator_counts(convert(model))
+
+
+def test_a_hard_gate_is_not_rounded_at_a_tie():
+    text = "g (float[1,4,8,8] x) => (float[] y) { z = Conv(x, w)  a = HardSwish(z)  y = Conv(a, w) }"
+    model, _ = after(load(text, w=2 * np.eye(4).reshape(4, 4, 1, 1)), ClipRanges())
+    (add,) = model.body.nodes("Add")
+    gate = model.body.sole_consumer(add.output).output
+    found = Trace(model)(samples_for(model, 1)[0], [add.inputs[0], gate])
+    np.testing.assert_allclose(found[gate], np.clip(found[add.inputs[0]] + 0.5, 0, 1), atol=1e-5)
+    assert "MINIMUM" not in operator_counts(convert(model))
+
+
+@pytest.mark.parametrize("shift", [1.5, 2.0, 2.5, 3.0])
+def test_a_mean_is_not_biased_by_its_inputs_zero_point(shift):
+    text = "g (float[1,32,16,16] x) => (float[] y) { t = Add(x, shift)  y = GlobalAveragePool(t) }"
+    model = load(text, shift=np.full((32, 1, 1), shift))
+    runner = TfliteRunner(convert(after(model, ClipRanges())[0]), kernels="builtin")
+    errors = [runner(sample)["y"] - Session(model.body)(sample)["y"] for sample in samples_for(model, 16)]
+    assert abs(np.mean(errors)) < 0.1 * runner.outputs["y"].scale

@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
-from helpers import assert_same_outputs, ops
+from helpers import assert_same_outputs, load, ops
 from hypothesis import given
 from hypothesis import strategies as st
 from networks import after, chains, int8_error, network
 
 from qsurgeon.fitting.latency import total_time
 from qsurgeon.fitting.widening import FIXED, repeat, strands
+from qsurgeon.graph.layers import layers
 from qsurgeon.passes import ClipRanges, DetachDecode, WidenChannels
 
 
@@ -41,3 +42,17 @@ def test_keeps_to_its_budget():
     same, outcome = after(model, WidenChannels(latency=0))
     assert same.body.nodes() == model.body.nodes()
     assert "latency" in outcome.declined[0][1]
+
+
+def test_a_layer_that_is_quick_but_large_does_not_double_the_file():
+    model = load(
+        """g (float[1,3,96,96] x) => (float[] y) {
+            z = Conv(x, w)  r = Relu(z)  m = GlobalAveragePool(r)  h = Conv(m, up)  y = Conv(h, down) }""",
+        w=(16, 3, 5, 5),
+        up=np.random.default_rng(0).normal(size=(256, 16, 1, 1))
+        * np.geomspace(1, 1e3, 256)[:, None, None, None],
+        down=np.random.default_rng(1).normal(size=(64, 256, 1, 1)) / np.geomspace(1, 1e3, 256)[:, None, None],
+    )
+    wide = after(model, WidenChannels(latency=0.1))[0]
+    before, now = (sum(layer.weight.size for layer in layers(m.body)) for m in (model, wide))
+    assert before < now <= 1.25 * before
