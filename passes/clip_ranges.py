@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from qsurgeon.data.subsets import spread
-from qsurgeon.fitting.clipping import best_range, completed, pixel_range, union
+from qsurgeon.fitting.clipping import best_range, completed, pixel_range
 from qsurgeon.fitting.sharing import joined
 from qsurgeon.fitting.survey import current_spreads
 from qsurgeon.graph.grids import grid_owners
 from qsurgeon.graph.ir import Graph
-from qsurgeon.graph.model import Model, Range
+from qsurgeon.graph.model import Model, Range, hull
 from qsurgeon.passes.base import Context, Outcome, Pass
 
 APART = 0.4  # below this share of the joined range, a finer step is worth rounding twice
@@ -54,7 +54,7 @@ def _units(body: Graph, ranges: dict[str, Range]) -> list[list[str]]:
         members.setdefault(groups.root(name), []).append(name)
     units = []
     for group in members.values():
-        low, high = union(ranges[name] for name in group)
+        low, high = hull(*(ranges[name] for name in group))
         apart = [n for n in group if owners[n] == n and np.ptp(ranges[n]) < APART * (high - low)]
         units += [[name for name in group if name not in apart], *([name] for name in apart)]
     return [unit for unit in units if unit]

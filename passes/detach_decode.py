@@ -7,10 +7,10 @@ from qsurgeon.graph.decode import FEATURE_OPS, decode_nodes
 from qsurgeon.graph.ir import Graph, Node, ints
 from qsurgeon.graph.layers import Layer
 from qsurgeon.graph.model import Model
-from qsurgeon.graph.ops import along_channels, is_learned
+from qsurgeon.graph.ops import TO_LAST, along_channels, hands_out, is_learned
 from qsurgeon.passes.base import Context, Outcome, Pass
 
-TO_LAST, TO_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
+TO_FIRST = [0, 3, 1, 2]
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,7 @@ def _is_feature_map(body: Graph, name: str) -> bool:
 
 def _is_detached_map(body: Graph, node: Node) -> bool:
     """Whether the node already hands out a feature map channels-last."""
-    last = node.op == "Transpose" and node.attrs["perm"] == TO_LAST and not body.consumers(node.output)
-    return last and _is_feature_map(body, node.inputs[0])
+    return hands_out(body, node) and _is_feature_map(body, node.inputs[0])
 
 
 def _emit_channels_last(model: Model, name: str) -> None:

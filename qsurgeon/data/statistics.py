@@ -11,7 +11,7 @@ from qsurgeon.data.samples import Samples
 from qsurgeon.errors import Refused
 from qsurgeon.graph.grids import fixed_grid, grid_owners
 from qsurgeon.graph.ir import Array, Graph, Shape, ints
-from qsurgeon.graph.model import Model, Range
+from qsurgeon.graph.model import Model, Range, hull
 from qsurgeon.graph.runtime import Session, Tensors
 from qsurgeon.parallel import imap
 from qsurgeon.progress import track
@@ -32,8 +32,8 @@ def calibrate(model: Model, samples: Sequence[Tensors]) -> None:
     if unseen := [name for name in sources(body, free) if name not in ranges]:
         unseen += [name for name in sources(body, body.outputs) if name not in (*ranges, *unseen)]
         ranges.update(observe(body, unseen, samples))
-    for name, (low, high) in intervals(body, (n for n in free if n not in ranges), ranges).items():
-        ranges[name] = Range(float(low.min()), float(high.max()))
+    joins = intervals(body, (name for name in free if name not in ranges), ranges)
+    ranges.update((name, hull(*ends)) for name, ends in joins.items())
     ranges.update((name, fixed[name]) for name in missing if name not in ranges)
 
 

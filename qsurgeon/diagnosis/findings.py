@@ -12,8 +12,8 @@ from qsurgeon.diagnosis.places import UNLIKE, Place, maker_of
 from qsurgeon.graph.decode import decode_nodes
 from qsurgeon.graph.intervals import estimate
 from qsurgeon.graph.ir import Graph, Node
-from qsurgeon.graph.kinds import estimated_ranges, find_kinds, hull, width
-from qsurgeon.graph.model import Model
+from qsurgeon.graph.kinds import estimated_ranges, find_kinds, width
+from qsurgeon.graph.model import Model, hull
 from qsurgeon.graph.origins import origins
 from qsurgeon.graph.pixels import find_coordinates, image_of
 from qsurgeon.graph.runtime import Tensors

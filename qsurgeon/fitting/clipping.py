@@ -1,6 +1,6 @@
 """Where to end a range: a narrower one has a finer step, but flattens the values beyond it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from qsurgeon.data.statistics import fixed_ranges
 from qsurgeon.fitting.tails import ROUNDING, Spread
 from qsurgeon.graph.grids import CLAMPING, Grid, fused_clamp, grid_owners
 from qsurgeon.graph.ir import Array, Graph
-from qsurgeon.graph.model import Range
+from qsurgeon.graph.model import Range, hull
 
 CUTS = np.geomspace(1, 0.25, 48)
 """The fractions of each end of a range that are tried."""
@@ -18,7 +18,7 @@ FEWEST_STEPS = 16
 
 def best_range(spreads: Sequence[Spread]) -> Range:
     """The range that does the least harm to tensors that share a grid."""
-    span = union(spread.whole() for spread in spreads)
+    span = hull(*(spread.whole() for spread in spreads))
     lows, highs = CUTS * min(span.low, 0), CUTS * max(span.high, 0)
     harm = np.zeros((len(CUTS), len(CUTS)))
     for spread in spreads:
@@ -31,19 +31,14 @@ def best_range(spreads: Sequence[Spread]) -> Range:
     return Range(float(lows[low]), float(highs[high]))
 
 
-def union(parts: Iterable[Range | Array]) -> Range:
-    ends = [end(part) for part in parts for end in (np.min, np.max)]
-    return Range(float(min(ends)), float(max(ends)))
-
-
 def completed(graph: Graph, ranges: Mapping[str, Range]) -> dict[str, Range]:
     """The ranges of the rounded tensors, aligned, and those that follow for Concats and for fixed grids."""
     found = {**ranges, **fixed_ranges(graph)}
     own, shared = grid_owners(graph, merge=False), grid_owners(graph)
     for node in graph.nodes("Add", "Concat"):
         if node.op == "Concat":
-            found[node.output] = union(
-                graph.constants[n] if n in graph.constants else found[own[n]] for n in node.inputs
+            found[node.output] = hull(
+                *(graph.constants[n] if n in graph.constants else found[own[n]] for n in node.inputs)
             )
         elif pair := graph.with_constant(node):
             # HardSwish adds 0.5 between grids of step 1/255: always a tie, which runtimes break differently.

@@ -13,10 +13,9 @@ from qsurgeon.graph.elements import slices
 from qsurgeon.graph.ir import Array, Graph, Node, Operand, ints
 from qsurgeon.graph.layers import Layer
 from qsurgeon.graph.model import Model
-from qsurgeon.graph.ops import ARITHMETIC, POOLS, REDUCTIONS, UNARY, is_depthwise, is_learned
+from qsurgeon.graph.ops import edit_channels, hands_out, is_depthwise, is_learned, keeps_channels
 
 FIXED = 0
-ELEMENTWISE = (*UNARY, *ARITHMETIC, "Min", "Max", "PRelu")
 
 
 def dense(graph: Graph, node: Node) -> Layer | None:
@@ -42,9 +41,9 @@ def strands(graph: Graph) -> dict[str, Array]:
             ids[node.output] = np.concatenate(given)
         elif cuts := _channel_cuts(graph, node):
             ids.update((name, given[0][cut]) for name, cut in zip(node.outputs, cuts, strict=True))
-        elif _hands_out(graph, node):
+        elif hands_out(graph, node):  # the tail can average the copies
             continue
-        elif _keeps_channels(graph, node):
+        elif keeps_channels(graph, node) or _filters_each(graph, node):
             ids[node.output] = max((ids[name] for name in graph.variables(node)), key=len)
             for name in graph.variables(node):
                 tie(
@@ -61,10 +60,10 @@ def strands(graph: Graph) -> dict[str, Array]:
     return {name: roots[numbers] for name, numbers in ids.items()}
 
 
-def _hands_out(graph: Graph, node: Node) -> bool:
-    """Whether the node makes a channels-last output, whose copies the tail can average."""
-    last = node.op == "Transpose" and node.attrs["perm"] == [0, 2, 3, 1]
-    return last and node.output in graph.outputs and not graph.consumers(node.output)
+def _filters_each(graph: Graph, node: Node) -> bool:
+    """Whether the node is a depthwise layer with one filter for each channel."""
+    layer = Layer.of(graph, node)
+    return layer is not None and is_depthwise(graph, node) and layer.groups == len(layer.bias)
 
 
 def _average_in_tail(model: Model, node: Node, counts: Array) -> None:
@@ -98,20 +97,6 @@ def _channel_cuts(graph: Graph, node: Node) -> list[slice]:
     return []
 
 
-def _keeps_channels(graph: Graph, node: Node) -> bool:
-    after, variables = graph.shape(node.output), graph.variables(node)
-    if node.op in ELEMENTWISE:
-        widest = max(_width(graph, name) for name in variables)
-        return all(len(graph.shape(name)) == len(after) > 1 for name in variables) and widest == after[1]
-    if variables != [node.inputs[0]] or len(after) < 2 or graph.shape(variables[0])[:2] != after[:2]:
-        return False
-    if node.op in REDUCTIONS:
-        return graph.constants[node.inputs[1]].min() > 1
-    if node.op == "Resize":
-        return "axes" not in node.attrs
-    return node.op in (*POOLS, "Reshape") or (is_depthwise(graph, node) and Layer.of(graph, node) is not None)
-
-
 def strand_costs(graph: Graph, ids: Mapping[str, Array], count: int, costs: Mapping[Node, float]) -> Array:
     """What one more copy of each strand adds, given what each node costs in time or in weights."""
     added = np.zeros(count)
@@ -142,7 +127,7 @@ def repeat(model: Model, ids: Mapping[str, Array], copies: Array, steps: Mapping
                     infer=False,
                 )
             Layer(node, weight, bias, node.attrs.get("group", 1)).store(graph)
-        elif _hands_out(old, node):
+        elif hands_out(old, node):
             _average_in_tail(model, node, inner)
         else:
             graph.update(node, _resized(old, node, inner, outer))
@@ -162,10 +147,4 @@ def _resized(old: Graph, node: Node, inner: Array, outer: Array) -> dict[int, Op
     if node.op == "Resize":
         sizes = old.value(node, 3)
         return {3: wider} if sizes is not None and sizes.size else {}
-    constants = {i: old.constants[n] for i, n in enumerate(node.inputs) if n in old.constants}
-    axis = 1 - len(shape)
-    return {
-        index: value.repeat(outer, axis)
-        for index, value in constants.items()
-        if node.op in ELEMENTWISE and value.ndim >= -axis and value.shape[axis] > 1
-    }
+    return {**edit_channels(old, node, lambda value, axis: value.repeat(outer, axis))}

@@ -8,7 +8,7 @@ import numpy as np
 from qsurgeon.graph.grids import SMALLEST_SPAN, fixed_grid
 from qsurgeon.graph.intervals import TYPICAL, after_layers, estimate
 from qsurgeon.graph.ir import Array, Graph
-from qsurgeon.graph.model import Range
+from qsurgeon.graph.model import Range, hull
 from qsurgeon.graph.origins import mover, origin_map, other_axes
 
 SAME_FORMULA = 8
@@ -30,16 +30,12 @@ class _Group(NamedTuple):
 
 def estimated_ranges(graph: Graph) -> dict[str, Range]:
     """Stand-ins for observed ranges, after the last learned layers."""
-    return {name: Range(float(low.min()), float(high.max())) for name, (low, high) in estimate(graph).items()}
+    return {name: hull(*ends) for name, ends in estimate(graph).items()}
 
 
 def width(span: Range) -> float:
     """What an int8 grid over the range covers, given that it must hold zero."""
     return max(max(span.high, 0) - min(span.low, 0), SMALLEST_SPAN)
-
-
-def hull(*spans: Range) -> Range:
-    return Range(min(span.low for span in spans), max(span.high for span in spans))
 
 
 def find_kinds(graph: Graph, tensor: str, ranges: Mapping[str, Range], ratio: float) -> Kinds | None:
@@ -76,7 +72,7 @@ def find_kinds(graph: Graph, tensor: str, ranges: Mapping[str, Range], ratio: fl
 
 def _span(graph: Graph, tensor: str, ranges: Mapping[str, Range]) -> Range:
     if tensor in graph.constants:
-        return Range(float(graph.constants[tensor].min()), float(graph.constants[tensor].max()))
+        return hull(graph.constants[tensor])
     maker = graph.producer(tensor)
     # A score that stayed low on the samples is on the 0..1 grid all the same.
     if maker and (grid := fixed_grid(maker.op)):

@@ -6,12 +6,19 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from qsurgeon.graph.ir import Graph, Node
+import numpy as np
+
+from qsurgeon.graph.ir import Array, Graph, Node
 
 
 class Range(NamedTuple):
     low: float
     high: float
+
+
+def hull(*parts: Range | Array) -> Range:
+    """The smallest range that holds these ranges and values."""
+    return Range(float(min(map(np.min, parts))), float(max(map(np.max, parts))))
 
 
 @dataclass

@@ -17,6 +17,7 @@ Intake gives every body one spelling, at opset 20 or later, with static shapes a
 - Normalisations are spelled out in ReduceMean, Sub, Mul, Add, and Reciprocal of Sqrt.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,6 +37,8 @@ UNARY = (
     "Neg",
 )  # fmt: skip
 ARITHMETIC = ("Add", "Sub", "Mul", "Div")
+ELEMENTWISE = (*UNARY, *ARITHMETIC, "Min", "Max", "PRelu")
+TO_LAST = [0, 2, 3, 1]
 
 
 def is_learned(graph: Graph, node: Node) -> bool:
@@ -59,6 +62,38 @@ def is_learned(graph: Graph, node: Node) -> bool:
 
 def is_depthwise(graph: Graph, node: Node) -> bool:
     return node.op == "Conv" and node.attrs["group"] > 1 and graph.shape(node.inputs[1])[1] == 1
+
+
+def keeps_channels(graph: Graph, node: Node) -> bool:
+    """Whether each output channel depends only on the same channel of the node's variables.
+
+    An elementwise node may also read a variable of one channel, which serves them all.
+    """
+    after, shapes = graph.shape(node.output), [graph.shape(name) for name in graph.variables(node)]
+    if node.op in ELEMENTWISE:
+        return all(len(s) == len(after) > 1 for s in shapes) and max(s[1] for s in shapes) == after[1]
+    if graph.variables(node) != [node.inputs[0]] or len(after) < 2 or shapes[0][:2] != after[:2]:
+        return False
+    if node.op in REDUCTIONS:
+        return bool(graph.constants[node.inputs[1]].min() > 1)
+    return node.op in (*POOLS, "Identity", "Reshape") or (node.op == "Resize" and "axes" not in node.attrs)
+
+
+def edit_channels(graph: Graph, node: Node, edit: Callable[[Array, int], Array]) -> dict[int, Array]:
+    """The result of `edit(constant, channel axis)` for each per-channel operand of an elementwise node."""
+    axis = 1 - len(graph.shape(node.output))
+    constants = {index: graph.constants[n] for index, n in enumerate(node.inputs) if n in graph.constants}
+    return {
+        index: edit(value, axis)
+        for index, value in constants.items()
+        if node.op in ELEMENTWISE and value.ndim >= -axis and value.shape[axis] > 1
+    }
+
+
+def hands_out(graph: Graph, node: Node) -> bool:
+    """Whether the node only makes a channels-last output."""
+    last = node.op == "Transpose" and node.attrs["perm"] == TO_LAST
+    return last and node.output in graph.outputs and not graph.consumers(node.output)
 
 
 def clamp_bounds(graph: Graph, node: Node) -> tuple[float, float] | None:

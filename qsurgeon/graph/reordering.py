@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 
 from qsurgeon.graph.ir import Array, Graph, Node
-from qsurgeon.graph.ops import ARITHMETIC, POOLS, REDUCTIONS, UNARY, is_depthwise
+from qsurgeon.graph.ops import edit_channels, is_depthwise, keeps_channels
 
 Orders = dict[str, Array]
 """The new order of each tensor whose channels were permuted."""
@@ -27,8 +27,8 @@ def reorder(graph: Graph, tensor: str, order: Array, ignored: Collection[str] = 
 def reorder_at_source(graph: Graph, tensor: str, order: Array, ignored: Collection[str] = ()) -> Orders:
     """The same, and make the Conv that `tensor` comes from produce that order."""
     conv = graph.producer(tensor)
-    while conv and conv.op != "Conv" and _keeps_channels(graph, conv):
-        conv = graph.producer(graph.variables(conv)[0])
+    while conv and keeps_channels(graph, conv):
+        conv = graph.producer(max(graph.variables(conv), key=lambda name: graph.shape(name)[1]))
     if not conv or conv.op != "Conv" or conv.attrs["group"] > 1 or len(graph.variables(conv)) > 1:
         raise FixedOrder(f"'{tensor}' does not come from a dense Conv")
     graph.update(conv, {i: graph.constants[conv.inputs[i]][order] for i in (1, 2)})
@@ -68,23 +68,8 @@ def _adapt(graph: Graph, node: Node, orders: Orders) -> Array | None:
                 order = np.arange(len(weight)).reshape(len(order), -1)[order].ravel()
                 graph.update(node, {1: weight[order], 2: bias[order]})
                 return order
-        elif _keeps_channels(graph, node):
-            rank = len(graph.shape(node.output))
-            for index in range(len(node.inputs)):
-                value = graph.value(node, index) if node.op in (*ARITHMETIC, "PRelu") else None
-                if value is not None and value.ndim >= rank - 1 and value.shape[1 - rank] > 1:
-                    node = graph.update(node, {index: value.take(order, 1 - rank)})
+        elif keeps_channels(graph, node):
+            if constants := edit_channels(graph, node, lambda value, axis: value.take(order, axis)):
+                graph.update(node, constants)
             return order
     raise FixedOrder(f"{node} needs its channels in their old order")
-
-
-def _keeps_channels(graph: Graph, node: Node) -> bool:
-    """Whether each output channel depends only on the same channel of the node's variables."""
-    if node.op in REDUCTIONS:
-        axes = graph.value(node, 1)
-        return axes is not None and axes.min(initial=2) > 1 and axes.size > 0
-    if node.op not in (*UNARY, *ARITHMETIC, *POOLS, "PRelu", "Identity", "Resize", "Reshape"):
-        return False
-    after = graph.shape(node.output)
-    shapes = [graph.shape(name) for name in graph.variables(node)]
-    return all(s[:2] == after[:2] and (len(s) == len(after) or node.op == "Reshape") for s in shapes)
