@@ -40,7 +40,7 @@ def _along_axis(builder: Builder, node: Node, code: str, **options: Any) -> None
 
 @lowers("Softmax")
 def softmax(builder: Builder, node: Node) -> None:
-    """SOFTMAX, on any axis."""
+    """SOFTMAX, on any axis. A constant mask of -10000 or less before it becomes -40."""
     _along_axis(builder, node, "SOFTMAX", beta=1.0)
 
 
