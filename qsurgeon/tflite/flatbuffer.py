@@ -32,6 +32,8 @@ TYPE_NAMES = {code: name.lower() for name, code in vars(schema.TensorType).items
 
 
 class _AlignedBuffer(schema.BufferT):
+    data: Any  # an array of bytes, which the schema packs at once though it declares a list
+
     def Pack(self, builder: flatbuffers.Builder) -> int:
         builder.Prep(ALIGNMENT, len(self.data))
         return int(super().Pack(builder))
