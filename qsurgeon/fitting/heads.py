@@ -58,26 +58,32 @@ def find_heads(model: Model) -> list[Head]:
     starts = np.cumsum([0, *sizes])
     # Each element of the decode as (channel, gain, shift); channel -1 comes from no head.
     found = np.array([np.zeros(starts[-1]), np.ones(starts[-1]), np.zeros(starts[-1])], np.float32)
+    originals = np.arange(starts[-1])
+    unscaled = np.ones((), np.float32), np.zeros((), np.float32)
     traces: dict[str, list[Array]] = {}
     for name, start, size in zip(names, starts, sizes, strict=False):
         ids = along_channels(np.arange(start, start + size, dtype=np.int32), len(body.shape(name)))
-        traces[name] = [ids, np.ones((), np.float32), np.zeros((), np.float32)]
+        traces[name] = [ids, *unscaled]
     for node in whole.ancestors(whole.outputs, names):
         if traces.keys().isdisjoint(node.inputs) or not all(whole.types[n].static for n in node.outputs):
             continue
         traces.update(_follow(whole, node, traces))
+        if averages := _averages(whole, node, traces):
+            copies = traces[node.inputs[0]][0]
+            originals[copies] = copies[..., :1]
+            traces[node.output] = [copies[..., 0], *unscaled]
         squashes = node.op == "Sigmoid"
         if trace := traces.get(node.inputs[0] if squashes else node.output):
             ids, gain, shift = np.broadcast_arrays(*trace)
             # Besides a Sigmoid's input, per-channel arithmetic counts: it gives a head its old units back.
-            if squashes or (node.op in ("Mul", "Add") and ids.size <= max(sizes)):
+            if squashes or ((averages or node.op in ("Mul", "Add")) and ids.size <= max(sizes)):
                 used = (ids >= 0) & (gain > 0)
                 found[0, ids[used]], found[1, ids[used]], found[2, ids[used]] = (
                     squashes,
                     gain[used],
                     shift[used],
                 )
-    parts = np.split(found, starts[1:-1], axis=1)
+    parts = np.split(found[:, originals], starts[1:-1], axis=1)
     return [Head(name, part[0] > 0, part[1], part[2]) for name, part in zip(names, parts, strict=False)]
 
 
@@ -86,6 +92,14 @@ def _with_channels(body: Graph, name: str) -> str | None:
     while len(body.shape(name)) < 2 and (node := body.producer(name)):
         name = body.variables(node)[0]
     return name if len(body.shape(name)) > 1 and body.types[name].dtype == np.float32 else None
+
+
+def _averages(graph: Graph, node: Node, traces: dict[str, list[Array]]) -> bool:
+    """Whether the node takes the mean of a channel's copies, as the tail does after `widen_channels`."""
+    if node.op != "ReduceSum" or graph.shape(node.output) != graph.shape(node.inputs[0])[:-1]:
+        return False
+    ids, gain, shift = traces[node.inputs[0]]
+    return bool(ids.min() >= 0 and gain.ndim and np.allclose(gain.sum(-1), 1) and not shift.any())
 
 
 def _follow(graph: Graph, node: Node, traces: dict[str, list[Array]]) -> dict[str, list[Array]]:

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from networks import after, chains, int8_error, network
 
+from qsurgeon.fitting.heads import find_heads
 from qsurgeon.fitting.latency import total_time
 from qsurgeon.fitting.widening import FIXED, repeat, strands
 from qsurgeon.graph.layers import layers
@@ -56,3 +57,23 @@ def test_a_layer_that_is_quick_but_large_does_not_double_the_file():
     wide = after(model, WidenChannels(latency=0.1))[0]
     before, now = (sum(layer.weight.size for layer in layers(m.body)) for m in (model, wide))
     assert before < now <= 1.25 * before
+
+
+@pytest.mark.parametrize("counts", [[1, 3, 2, 1], [2, 2, 2, 2]], ids=["uneven", "even"])
+def test_a_copy_in_a_head_is_judged_as_its_original(counts):
+    model = load(
+        """g (float[1,3,8,8] x) => (float[] y) {
+            head = Conv(x, w)  scaled = Mul(head, k)
+            box, logit = Split<axis=1, num_outputs=2>(scaled)  score = Sigmoid(logit)
+            y = Concat<axis=1>(box, score) }""",
+        w=(4, 3, 1, 1),
+        k=np.float32([2, 3, 4, 5]).reshape(4, 1, 1),
+    )
+    model, _ = after(model, DetachDecode())
+    (narrow,), ids = find_heads(model), strands(model.body)
+    copies = np.ones(1 + max(n.max() for n in ids.values()), int)
+    copies[ids[narrow.name]] = counts
+    repeat(model, ids, copies, dict.fromkeys(ids, 0.0))
+    (wide,) = find_heads(model)
+    assert wide.squashed.tolist() == np.repeat([False, False, True, True], counts).tolist()
+    assert wide.gain == pytest.approx(narrow.gain.repeat(counts))
