@@ -10,7 +10,7 @@ from qsurgeon.data.images import Placement, decode, find_files
 from qsurgeon.data.labels import IGNORED, Labels, assign
 from qsurgeon.data.samples import Samples
 from qsurgeon.errors import Refused
-from qsurgeon.graph.ir import Array
+from qsurgeon.graph.ir import Array, Shape
 from qsurgeon.graph.runtime import Tensors
 
 
@@ -23,13 +23,20 @@ def read_masks(path: Path, samples: Samples, count: int | None = None) -> Labels
     assert canvas
     files = find_files(path, (".png", ".bmp", ".tif", ".tiff")) if path.is_dir() else []
     array = NpyRows(path) if path.suffix.lower() == ".npy" else None
-    if not files and not (array and len(array.shape) == 3):
+    if not files and not (array and len(_without_channel(array.shape[1:])) == 2):
         raise Refused(f"'{path}' holds no masks. Give a folder of PNG files, or a .npy of N x H x W classes.")
     names = [""] * array.shape[0] if array else [str(file.relative_to(path)) for file in files]
     rows, warnings = assign(samples, names, path)
 
     def read(row: int) -> Array:
-        return array[row].astype(np.uint16) if array else _read_mask(files[row])
+        values = array[row] if array else _read_mask(files[row])
+        if values.dtype.kind not in "biuf" or (values != np.floor(values)).any():
+            raise Refused(
+                f"The mask '{names[row] or row}' in '{path}' has values that are not whole numbers. "
+                "Save class numbers, not scores."
+            )
+        plane = values.reshape(_without_channel(values.shape))
+        return np.where(plane < 0, np.uint16(IGNORED), plane).astype(np.uint16)
 
     binary = all(np.isin(read(row), (0, 255)).all() for row in rows)
 
@@ -64,7 +71,14 @@ def _read_mask(file: Path) -> Array:
     planes = np.atleast_3d(mask)[..., :3]
     if (planes != planes[..., :1]).any():
         raise Refused(f"The mask '{file}' is in colour. Save class numbers, as a greyscale or palette PNG.")
-    return planes[..., 0].astype(np.uint16)
+    return planes[..., 0]
+
+
+def _without_channel(shape: Shape) -> Shape:
+    """Frameworks keep a mask as an image of one channel, first or last."""
+    if len(shape) == 3 and 1 in shape[::2]:
+        return shape[1:] if shape[0] == 1 else shape[:2]
+    return shape
 
 
 def _without_palette(png: bytes) -> bytes:

@@ -166,3 +166,28 @@ def test_masks(tmp_path):
     assert np.array_equal(read_masks(file.parent, samples).truth(0)["mask"], expected)
     with pytest.raises(Refused, match="in colour"):
         read_masks(save(file, np.dstack([mask, mask, 0 * mask])).parent, samples)
+
+
+def mask_from(saved, tmp_path):
+    np.save(tmp_path / "masks.npy", saved)
+    samples = open_samples(np.zeros((1, 3, 16, 16), np.float32), takes(), None)
+    return read_masks(tmp_path / "masks.npy", samples, 2).truth(0)["mask"]
+
+
+@pytest.mark.parametrize("shape", [(1, 16, 16), (1, 1, 16, 16), (1, 16, 16, 1)], ids=str)
+@pytest.mark.parametrize("dtype", [bool, np.int8, np.uint8, np.int64, np.float16, np.float32])
+def test_mask_arrays_as_frameworks_save_them(tmp_path, shape, dtype):
+    mask = np.tri(16)
+    assert np.array_equal(mask_from(mask.astype(dtype).reshape(shape), tmp_path), mask)
+
+
+@pytest.mark.parametrize("mark", [-1, -100, 255])
+def test_pixels_that_do_not_count(tmp_path, mark):
+    found = mask_from(np.where(np.tri(16), mark, 1)[None], tmp_path)
+    assert np.array_equal(found, np.where(np.tri(16), IGNORED, 1))
+
+
+@pytest.mark.parametrize("value", [0.9, np.nan])
+def test_a_mask_of_scores_is_refused(tmp_path, value):
+    with pytest.raises(Refused, match="not whole numbers"):
+        mask_from(np.tri(16)[None] * value, tmp_path)
