@@ -2,10 +2,8 @@
 
 import argparse
 import importlib.util
-import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,15 +33,12 @@ def case_names(corpus: Path) -> list[str]:
 
 
 def python(*words: object) -> Run:
-    start = time.perf_counter()
-    with subprocess.Popen(
-        [sys.executable, *map(str, words)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    ) as process:
-        said = process.stdout.read() if process.stdout else ""
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise ChildProcessError(said[-2000:])
-    return Run(time.perf_counter() - start, usage.ru_maxrss / 1024, said)
+    command = [sys.executable, Path(__file__).with_name("meter.py"), *words]
+    run = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    if run.returncode:
+        raise ChildProcessError(run.stderr[-2000:])
+    seconds, megabytes = map(float, run.stdout.split())
+    return Run(seconds, megabytes, run.stderr)
 
 
 def row(*cells: object) -> None:

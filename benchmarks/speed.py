@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 from corpus import Case, arguments, header, row
 
@@ -17,6 +18,7 @@ from qsurgeon.commands.job import open_job
 from qsurgeon.parallel import WORKERS, imap
 from qsurgeon.passes import find
 from qsurgeon.recipe import load_recipe
+from qsurgeon.tflite.convert import lower_tail
 from qsurgeon.tflite.run import deployed
 
 VARIANTS = (
@@ -55,25 +57,33 @@ def variants(case: Case) -> list[str]:
     return [*cells, f"{timed(lambda: pipeline.convert(repaired)):.2f} s"]
 
 
-def scoring(case: Case) -> list[str]:
-    """Scoring one variant against as many bare inferences on as many threads."""
+def bare(*files: bytes) -> None:
+    """128 inferences of each file, on as many threads as scoring has."""
+
+    def work(_: int) -> None:
+        interpreters = [Interpreter(model_content=content, num_threads=1) for content in files]
+        for interpreter in interpreters:
+            interpreter.allocate_tensors()
+        for interpreter in interpreters * (128 // WORKERS):
+            interpreter.invoke()
+
+    list(imap(work, range(WORKERS)))
+
+
+def scoring(case: Case, rounds: int = 9) -> list[str]:
+    """Scoring one variant against bare inference, in turns: the median ratio."""
     calib = case.calibration()
     job = open_job(case.path, calib=calib, eval=calib, input_shape=case.shape)
     step = job.pipeline.rewrite([find("detach_decode")()])[-1]
-    content, judge = job.pipeline.convert(step), job.judge
+    content, tail, judge = job.pipeline.convert(step), lower_tail(step.model), job.judge
     assert judge and judge.float_score  # the float outputs are computed once for all variants
-
-    def bare(_: int) -> None:
-        interpreter = Interpreter(model_content=content, num_threads=1)
-        interpreter.allocate_tensors()
-        for _ in range(128 // WORKERS):
-            interpreter.invoke()
-
-    ours, theirs = (
-        timed(lambda: judge.score(deployed(content, step.model))),
-        timed(lambda: list(imap(bare, range(WORKERS)))),
+    works = (
+        lambda: judge.score(deployed(content, step.model)),
+        lambda: bare(content, *filter(None, [tail])),
+        lambda: bare(content),
     )
-    return [judge.metric, f"{ours / theirs:.2f}x"]
+    times = np.array([[timed(work) for work in works] for _ in range(rounds)])
+    return [f"{ratio:.2f}x" for ratio in np.median(times[:, :1] / times[:, 1:], axis=0)]
 
 
 def memory(case: Case) -> list[str]:
@@ -84,7 +94,7 @@ def memory(case: Case) -> list[str]:
 PARTS = {
     stock: ("Stock route", "`none`", "`default`"),
     variants: (*(f"`{name}`" for name in VARIANTS), "Conversion after `default`"),
-    scoring: ("Metric", "Scoring / bare inference"),
+    scoring: ("Scoring / `model.tflite` and `tail.tflite`", "Scoring / `model.tflite` alone"),
     memory: ("128 samples", "1,280 samples"),
 }
 
