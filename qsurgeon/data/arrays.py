@@ -100,14 +100,14 @@ def count_rows(shapes: dict[str, Shape], graph: Graph, where: str) -> int:
 
 
 def cast(row: Tensors, graph: Graph, where: str) -> Tensors:
-    """Copies in the inputs' own types, provided that this loses no more than float precision."""
+    """The values in the inputs' own types, provided that this loses no more than float precision."""
     result = {}
     for name, value in row.items():
         dtype = graph.types[name].dtype
         if value.dtype.kind not in "fiub":
             raise Refused(f"{where} holds {value.dtype} for input '{name}'. Give numbers.")
         with np.errstate(over="ignore", invalid="ignore"):
-            result[name] = np.array(value, dtype, order="C")
+            result[name] = np.asarray(value, dtype, order="C")
         if dtype.kind != "f" and value.dtype != dtype and not np.array_equal(result[name], value):
             raise Refused(
                 f"{where} has values in {value.min():.4g}..{value.max():.4g} that the {dtype} input "

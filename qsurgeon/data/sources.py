@@ -104,7 +104,8 @@ def _from_arrays(arrays: dict[str, Any], body: Graph, spec: InputSpec | None, wh
     count = count_rows({name: array.shape for name, array in arrays.items()}, body, where)
 
     def read(index: int) -> Tensors:
-        row = {name: np.asarray(array[index]) for name, array in arrays.items()}
+        # A caller's array is copied, so that nothing can write to it; a file's row is new anyway.
+        row = {name: np.array(a[index], copy=isinstance(a, np.ndarray)) for name, a in arrays.items()}
         return cast(row, body, f"Sample {index} of {_lower(where)}")
 
     return _checked(read, count, body, spec, where)

@@ -1,6 +1,7 @@
 """Running graphs in float with ONNX Runtime."""
 
 from collections.abc import Iterable, Mapping
+from functools import cache
 
 import numpy as np
 import onnx
@@ -45,6 +46,20 @@ class Session:
     def __call__(self, feed: Mapping[str, Array]) -> Tensors:
         values = self._session.run(self.outputs, {name: feed[name] for name in self.inputs})
         return dict(zip(self.outputs, values, strict=True))
+
+
+def quantize_linear(values: Array, scale: float, zero: Array) -> Array:
+    """ONNX's QuantizeLinear, to the type of `zero`. Its one pass over an image beats NumPy's five."""
+    feed = {"x": np.asarray(values, np.float32), "scale": np.array(scale, np.float32), "zero": zero}
+    return _quantizer(zero.dtype.name)(feed)["y"]
+
+
+@cache
+def _quantizer(kind: str) -> Session:
+    text = f"""<ir_version: 10, opset_import: ["": 21]>
+        quantize (float[] x, float scale, {kind} zero) => ({kind}[] y) {{
+            y = QuantizeLinear(x, scale, zero) }}"""
+    return Session(onnx.parser.parse_model(text), optimize=False)
 
 
 def noise(graph: Graph, seed: int = 0) -> Tensors:

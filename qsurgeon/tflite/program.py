@@ -9,6 +9,7 @@ import numpy as np
 
 from qsurgeon.graph.grids import Grid
 from qsurgeon.graph.ir import Array, Node, Shape
+from qsurgeon.graph.runtime import quantize_linear
 from qsurgeon.tflite.layout import Layout
 
 FLOAT = np.dtype(np.float32)
@@ -68,11 +69,7 @@ class Tensor:
         """Real values as this tensor stores them."""
         if not self.quantization:
             return values.astype(self.dtype, copy=False)
-        limits = np.iinfo(self.dtype)
-        steps = np.asarray(values / np.float32(self.scale))
-        np.rint(steps, out=steps)
-        steps += self.zero
-        return np.clip(steps, limits.min, limits.max, out=steps).astype(self.dtype)
+        return quantize_linear(values, self.scale, np.array(self.zero, self.dtype))
 
     def dequantize(self, stored: Array) -> Array:
         if not (grid := self.quantization):

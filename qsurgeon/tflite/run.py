@@ -14,11 +14,12 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from qsurgeon.errors import Refused
-from qsurgeon.graph.ir import Array
+from qsurgeon.graph.ir import Array, Graph, TensorType, scalar
 from qsurgeon.graph.model import Model
 from qsurgeon.graph.runtime import Session, Tensors
 from qsurgeon.tflite.flatbuffer import operator_codes, read_boundary, read_notes, read_tensor
 from qsurgeon.tflite.layout import NHWC
+from qsurgeon.tflite.program import Tensor
 
 KERNELS = {
     "xnnpack": OpResolverType.AUTO,
@@ -114,9 +115,13 @@ class TfliteRunner:
 
 
 def _channels_last(image: Array) -> Array:
-    if image.shape[1] > 4:
+    batch, channels, height, width = image.shape
+    if channels > 4 or image.dtype not in (np.int8, np.uint8):
         return np.ascontiguousarray(image.transpose(NHWC))
-    return np.stack(list(image.swapaxes(0, 1)), -1)  # several times faster when the inner loop is so short
+    import cv2
+
+    planes = image.swapaxes(0, 1).reshape(channels, -1, width)
+    return cv2.merge(list(planes)).reshape(batch, height, width, channels)  # ten times as fast as NumPy
 
 
 def deployed(content: bytes, model: Model) -> Callable[[Tensors], Tensors]:
@@ -124,8 +129,23 @@ def deployed(content: bytes, model: Model) -> Callable[[Tensors], Tensors]:
     runner = TfliteRunner(content)
     if not model.has_tail or runner.notes.get("has_tail"):
         return runner
-    tail = Session(model.tail)
-    return lambda feed: tail(runner(feed))
+    graph = model.tail.copy()
+    if not all(tensor.quantization and tensor.dtype.itemsize == 1 for tensor in runner.outputs.values()):
+        tail = Session(graph)
+        return lambda feed: tail(runner(feed))
+    stored = {_take_stored(graph, n, runner.outputs[n]): runner._output_at[n] for n in model.tail.inputs}
+    tail = Session(graph)
+    return lambda feed: tail(runner.raw(feed, stored))
+
+
+def _take_stored(tail: Graph, name: str, tensor: Tensor) -> str:
+    """Give the tail an 8-bit input in place of `name`, and rearrange it before it grows to floats."""
+    tail.inputs.remove(name)
+    stored = moved = tail.add_input(tail.fresh(f"{name}/stored"), TensorType(tensor.shape, tensor.dtype))
+    while (move := tail.sole_consumer(name, "Transpose", "Reshape")) and tail.variables(move) == [name]:
+        name, moved = move.output, tail.add(move.op, [moved, *move.inputs[1:]], stored, **move.attrs)
+    tail.define(name, "DequantizeLinear", [moved, scalar(tensor.scale), np.array(tensor.zero, tensor.dtype)])
+    return stored
 
 
 def read_tflite(path: str | Path, *, xnnpack: bool = True) -> bytes:

@@ -5,14 +5,17 @@ import numpy as np
 import pytest
 from helpers import load, samples_for
 from lowering import calibrated, one
+from networks import after
 
 from qsurgeon.errors import Refused
-from qsurgeon.graph.runtime import Session
+from qsurgeon.graph.grids import Grid
+from qsurgeon.graph.runtime import Session, quantize_linear
 from qsurgeon.parallel import imap
+from qsurgeon.passes import DetachDecode
 from qsurgeon.tflite.convert import build, convert
 from qsurgeon.tflite.flatbuffer import write_program
 from qsurgeon.tflite.inner import Inspector, Trace
-from qsurgeon.tflite.run import TfliteRunner, latency, read_tflite
+from qsurgeon.tflite.run import TfliteRunner, deployed, latency, read_tflite
 
 
 @pytest.fixture
@@ -32,6 +35,34 @@ def test_threads_do_not_disturb_each_other(model):
         np.array_equal(found["y"], runner(feed)["y"]) for found, feed in zip(together, samples, strict=True)
     )
     assert 0 < latency(runner.content, seconds=0) < np.inf
+
+
+@pytest.mark.parametrize("grid", [Grid(0.5, -3), Grid(1 / 255, -128), Grid(0.25, 0, 16)], ids=str)
+def test_inputs_are_rounded_as_the_passes_assume(grid):
+    values = np.float32([*np.arange(-700, 700) * grid.scale / 4, -np.inf, -1e30, 1e30, np.inf])
+    found = quantize_linear(values, grid.scale, np.array(grid.zero, f"int{grid.bits}"))
+    assert np.array_equal(found, grid.quantize(values))
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("channels", [1, 3, 4, 5])
+def test_an_image_goes_in_channels_last(batch, channels):
+    model = load(one((batch, channels, 4, 5), "y = Conv(x, w)"), w=(2, channels, 1, 1))
+    image, runner = calibrated(model)["x"], TfliteRunner(convert(model))
+    assert np.array_equal(runner.encode("x", image), runner.inputs["x"].quantize(image).transpose(0, 2, 3, 1))
+
+
+@pytest.mark.parametrize("options", [{}, {"io": "uint8"}, {"format": "int16"}], ids=str)
+def test_deployed_is_exactly_the_file_and_then_the_tail(options):
+    text = """g (float[1,3,4,5] x) => (float[] y, float[] plain) {
+        a = Conv(x, w)  r = Reshape(a, shape)  t = Transpose<perm=[0,1,3,2]>(r)  y = Sigmoid(t)
+        b = Conv(x, v)  plain = ReduceMean(b)  }"""
+    model = load(text, w=(6, 3, 1, 1), v=(2, 3, 1, 1), shape=np.int64([1, 2, 3, 20]))
+    model, _ = after(model, DetachDecode())
+    feed, content = calibrated(model), convert(model, **options)
+    found, expected = deployed(content, model)(feed), Session(model.tail)(TfliteRunner(content)(feed))
+    assert found.keys() == expected.keys() == {"y", "plain"}
+    assert all(np.array_equal(found[name], value) for name, value in expected.items())
 
 
 def test_a_wrong_shape_is_named(model):
